@@ -59,6 +59,7 @@ add_library(fastbackend MODULE
   csrc/fused/quantize.cu
   csrc/fused/rms_norm.cu
   csrc/fused/write_kv.cu
+  csrc/gemm/cost.cc
   csrc/gemm/gemm.cu)
 target_include_directories(fastbackend SYSTEM PRIVATE "${tvm_ffi}/include" ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 # Importing tvm_ffi loads this library first, so no path to it is needed at run time.

@@ -3,22 +3,22 @@
 from itertools import pairwise
 
 import pytest
-from checkpoints import CONFIGS
 from kernel_names import cublas, flash_attention, ours
 from scenarios import decode
+from small_engines import on_vllm
 
 from fastbackend.bench.engines.engine import OURS, STOCK
 from fastbackend.bench.engines.trace import graph_replays
 
 
-@pytest.mark.parametrize("case", ["llama"])
+@pytest.mark.parametrize("case", ["llama", *on_vllm("fp8-static")])
 def test_a_decode_layer_is_at_most_eight_launches_all_ours(engines, case):
     kernels = engines.outcome(case, OURS, decode).kernels
     steps = [replay for replay in graph_replays(kernels) if ours(replay, "attention_kernel")]
     assert steps, "no decode step ran as one CUDA graph"
     for step in steps:
         marks = [step.index(kernel) for kernel in ours(step, "attention_kernel")]
-        assert len(marks) == CONFIGS[case]["num_hidden_layers"]
+        assert len(marks) == engines.reference(case).config.num_hidden_layers
         # From one attention to the next is the end of a layer and the start of another: one of everything.
         for start, end in pairwise(marks):
             layer = step[start:end]

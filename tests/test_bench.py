@@ -221,6 +221,7 @@ def test_the_winner_is_the_fastest_config_that_is_right(kernels):
 def test_a_config_is_trusted_only_close_to_where_it_was_measured():
     ranges = tuner.ranges({8: FIRST, 64: SECOND, 100: FIRST, 128: FIRST, 2048: THIRD})
     assert [span[:2] for span in ranges] == [(1, 8), (49, 64), (97, 100), (101, 128), (1921, 2048)]
+    assert tuner.ranges({384: FIRST._replace(tokens=192)})[0][:2] == (369, 384)
 
 
 def test_the_lm_head_is_not_tuned_at_prefill_sizes():

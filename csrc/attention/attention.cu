@@ -69,6 +69,7 @@ void run(const Problem& problem, Queue queue) {
   params.out = problem.out.data;
   params.out_token_stride = problem.out.stride[0];
   params.out_head_stride = problem.out.stride[1];
+  params.out_scale = problem.out_scale;
   params.lse = problem.lse;
   params.partial_rows = problem.memory.scratch;
   params.partial_lse =

@@ -52,6 +52,7 @@ struct Problem {
   int max_query_len;  // a hint, or 0
   PlanMemory memory;
   CacheScales scales;
+  const float* out_scale;  // or null. With one, out is e4m3
 };
 
 void run(const Problem& problem, Queue queue);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/params.h"
+#include "common/e4m3.cuh"
 #include "common/softmax.cuh"
 #include "ptx/barrier.cuh"
 #include "ptx/grid.cuh"
@@ -37,6 +38,7 @@ struct OutputRow {
     }
     if (params.lse && exists && leads)
       params.lse[int64_t{token} * params.heads + head] = softmax.log2_sum() * (1 / kLog2E);
+    if (params.out_scale) factor *= fast_reciprocal(__ldcg(params.out_scale));
     return factor * softmax.normalizer();
   }
 };
@@ -99,7 +101,11 @@ __device__ inline void merge_rows(const Params& params, const Item& item, int ti
       const OutputRow place(params, item, at);
       if (at >= end || !place.exists) continue;
       const float scale = place.conclude(params, softmax[r], column == 0);
-      *reinterpret_cast<uint2*>(place.address<Element>(params) + column) = pack<Element>(scale * sums[r]);
+      if (params.out_scale) {
+        *reinterpret_cast<uint32_t*>(place.address<E4m3>(params) + column) = pack_e4m3(scale * sums[r]);
+      } else {
+        *reinterpret_cast<uint2*>(place.address<Element>(params) + column) = pack<Element>(scale * sums[r]);
+      }
     }
   }
 }

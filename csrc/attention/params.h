@@ -25,6 +25,7 @@ struct Params {
   Dtype sinks_dtype;
   void* out;
   int64_t out_token_stride, out_head_stride;
+  const float* out_scale;  // if not null, out is e4m3
   float* lse;
   float* partial_rows;  // [partial, row, channel]
   float* partial_lse;   // [partial, row], base 2

@@ -80,7 +80,8 @@ bool paged_attention(TensorView q_in, TensorView k_cache_in, TensorView v_cache_
                      TensorView query_start_in, TensorView seq_lens_in, bool causal, Optional<double> scale,
                      int64_t window, Optional<double> softcap, Optional<TensorView> sinks_in,
                      Optional<TensorView> k_scale, Optional<TensorView> v_scale, Optional<int64_t> max_query_len,
-                     TensorView work, TensorView scratch, TensorView out_in, Optional<TensorView> lse, bool invariant) {
+                     TensorView work, TensorView scratch, TensorView out_in, Optional<TensorView> lse,
+                     Optional<TensorView> out_scale, bool invariant) {
   const Argument q("q", q_in), k_cache("k_cache", k_cache_in), v_cache("v_cache", v_cache_in), out("out", out_in);
   const Argument table("block_table", block_table_in), seq_lens("seq_lens", seq_lens_in);
   constexpr const char* kRows = "[tokens, heads, D]";
@@ -96,7 +97,13 @@ bool paged_attention(TensorView q_in, TensorView k_cache_in, TensorView v_cache_
   const uint64_t page_size = k_cache.size(1);
   require(table.size(1) <= 1 || (page_size >= 16 && std::has_single_bit(page_size)),
           "k_cache must have a page size that is a power of two from 16, got ", page_size);
-  out.like(q).shaped({q.size(0), q.size(1), q.size(2)}, kRows).aligned_rows().writable();
+  require(!out_scale || geometry.chip != Chip::kBlackwell, "out_scale must be None on a Blackwell GPU");
+  require(!out_scale || q.size(2) % 16 == 0, "q must have a head size that is a multiple of 16 with out_scale, got ",
+          q.size(2));
+  (out_scale ? out.beside(q).of_type({kE4m3}) : out.like(q))
+      .shaped({q.size(0), q.size(1), q.size(2)}, kRows)
+      .aligned_rows()
+      .writable();
 
   attention::Problem problem = {q.element(),       geometry,          q.view<3>(),    out.view<3>(),
                                 k_cache.view<4>(), v_cache.view<4>(), table.view<2>()};
@@ -106,6 +113,7 @@ bool paged_attention(TensorView q_in, TensorView k_cache_in, TensorView v_cache_
   problem.max_query_len = clamp<int64_t>(max_query_len.value_or(0), 0, kMaxSize);
   problem.memory = check_plan(geometry, seq_lens, work, scratch);
   problem.scales = scales;
+  if (out_scale) problem.out_scale = check_one_scale({"out_scale", *out_scale}, q);
   if (sinks_in) {
     const Argument sinks("sinks", *sinks_in);
     problem.sinks =

@@ -1,15 +1,17 @@
 #include "gemm/gemm.h"
 
 #include <tvm/ffi/container/array.h>
+#include <tvm/ffi/container/shape.h>
 
 #include "bindings/arguments.h"
+#include "gemm/cost.h"
 
 namespace fastbackend::bindings {
 namespace {
 
-// Checks all that 16-bit and e4m3 products share. `typed` has the dtype that out and bias must have.
+// Checks all that 16-bit and e4m3 products share.
 gemm::Problem check_problem(const Argument& x, const Argument& weight, Optional<TensorView> bias_in, bool gated,
-                            bool constant_weight, const Argument& out, const Argument& typed) {
+                            bool constant_weight, const Argument& out) {
   const int vector = 128 / x.shaped({kAnySize, kAnySize}, "[M, K]").dtype().bits;
   require(x.size(1) > 0 && x.size(1) % vector == 0, "x must have a K that is a positive multiple of ", vector, ", got ",
           x.size(1));
@@ -18,11 +20,11 @@ gemm::Problem check_problem(const Argument& x, const Argument& weight, Optional<
   const int64_t n = weight.size(0);
   require(!gated || n % 16 == 0, "weight must hold as many rows of gate as of up, a multiple of 8 each, got ", n,
           " in all");
-  out.like(typed).beside(x).shaped({x.size(0), gated ? n / 2 : n}, "[M, N]").dense_rows().writable();
+  out.beside(x).shaped({x.size(0), gated ? n / 2 : n}, "[M, N]").dense_rows().writable();
   const void* bias = nullptr;
   if (bias_in) {
     require(!gated, "bias must be None for a gated GEMM");
-    bias = Argument("bias", *bias_in).like(typed).shaped({n}, "[N]").dense_rows().data();
+    bias = Argument("bias", *bias_in).like(out).shaped({n}, "[N]").dense_rows().data();
   }
   if (out.elements() > 0) out.apart_from(x).apart_from(weight);
   return {out.element(), x.view<2>(), weight.view<2>(), out.view<2>(), bias, gated, constant_weight};
@@ -36,10 +38,11 @@ bool check_and_run(const gemm::Problem& problem, const gemm::Config& config, con
 }
 
 bool run_gemm(TensorView x_in, TensorView weight, Optional<TensorView> bias, bool gated, bool constant_weight,
-              TensorView out, int rows, int tokens, int splits, int multicast, int stages, int tail) {
-  const Argument x("x", x_in);
-  return check_and_run(check_problem(x.floating(), {"weight", weight}, bias, gated, constant_weight, {"out", out}, x),
-                       {{rows, tokens}, splits, static_cast<gemm::Multicast>(multicast), stages, tail}, x);
+              TensorView out_in, int rows, int tokens, int splits, int multicast, int stages, int tail) {
+  const Argument x("x", x_in), out("out", out_in);
+  x.floating();
+  return check_and_run(check_problem(x, {"weight", weight}, bias, gated, constant_weight, out.like(x)),
+                       {{rows, tokens}, splits, multicast, stages, tail}, x);
 }
 
 // One factor, one for each row of `operand`, or one for each block of 1 << `block_shift` rows by kScaleBlock.
@@ -64,10 +67,17 @@ bool tile_suits(int rows, int tokens, int64_t k, bool in_blocks) {
 }
 
 bool run_scaled_gemm(TensorView x_in, TensorView weight_in, TensorView x_scale, TensorView weight_scale,
-                     Optional<TensorView> bias, bool gated, bool constant_weight, TensorView out_in, int rows,
-                     int tokens, int splits, int multicast, int stages, int tail) {
+                     Optional<TensorView> bias, bool gated, bool constant_weight, TensorView out_in,
+                     Optional<TensorView> out_scale, int rows, int tokens, int splits, int multicast, int stages,
+                     int tail) {
   const Argument x("x", x_in), weight("weight", weight_in), out("out", out_in);
-  gemm::Problem problem = check_problem(x.of_type({kE4m3}), weight, bias, gated, constant_weight, out.floating(), out);
+  gemm::Problem problem = check_problem(x.of_type({kE4m3}), weight, bias, gated, constant_weight,
+                                        out_scale ? out.of_type({kE4m3}) : out.floating());
+  if (out_scale) {
+    require(gated && out.size(1) % 16 == 0,
+            "out_scale needs a gated GEMM whose output has a multiple of 16 columns, got ", out.size(1));
+    problem.out_scale = check_one_scale({"out_scale", *out_scale}, out.aligned_rows());
+  }
   require(!x.on_gpu() || chip_of(x.device()) != Chip::kBlackwell, "x must not be e4m3 on a Blackwell GPU");
   problem.x = in_pairs(problem.x), problem.weight = in_pairs(problem.weight);
   problem.x_scale = check_scale("x_scale", x_scale, x, 0);
@@ -75,27 +85,44 @@ bool run_scaled_gemm(TensorView x_in, TensorView weight_in, TensorView x_scale, 
   const bool in_blocks = problem.x_scale.block_stride || problem.weight_scale.block_stride;
   require(tile_suits(rows, tokens, x.size(1), in_blocks) && tile_suits(128, tail, x.size(1), in_blocks),
           "config: block scales, and a K over ", gemm::kMaxUnpromotedK, ", need tiles of at most 128 by 128");
-  return check_and_run(problem, {{rows, tokens}, splits, static_cast<gemm::Multicast>(multicast), stages, tail}, x);
+  return check_and_run(problem, {{rows, tokens}, splits, multicast, stages, tail}, x);
 }
 
 tvm::ffi::Array<tvm::ffi::Array<int>> tile_shapes() {
   tvm::ffi::Array<tvm::ffi::Array<int>> shapes;
-  for (const auto [rows, tokens] : gemm::kTileShapes) shapes.push_back({rows, tokens});
+  for (const auto [rows, tokens] : gemm::all_tiles()) shapes.push_back({rows, tokens});
   return shapes;
 }
 
 Optional<tvm::ffi::String> config_problem(int rows, int tokens, int splits, int multicast, int stages, int tail) {
-  const char* problem =
-      gemm::config_problem({{rows, tokens}, splits, static_cast<gemm::Multicast>(multicast), stages, tail});
+  const char* problem = gemm::config_problem({{rows, tokens}, splits, multicast, stages, tail});
   if (!problem) return std::nullopt;
   return tvm::ffi::String(problem);
 }
 
 int max_stages(int rows, int tokens, int splits, bool half_sm) {
-  gemm::Config config{{rows, tokens}, splits, gemm::Multicast::kNothing, gemm::kMaxStages};
-  while (config.stages > 0 && config.shared_bytes(splits > 1) > (half_sm ? gemm::kHalfSmBytes : kMaxSharedBytes))
-    --config.stages;
-  return config.stages;
+  return gemm::max_stages({rows, tokens}, splits, half_sm);
+}
+
+gemm::Sizes sizes_of(int64_t m, int64_t n, int64_t k, int sms) {
+  const auto limited = [](int64_t size) { return static_cast<int>(clamp<int64_t>(size, 1, kMaxSize)); };
+  return {limited(m), limited(n), limited(k), sms};
+}
+
+// The six fields of each config in turn.
+tvm::ffi::Shape ranked_configs(int64_t m, int64_t n, int64_t k, int sms) {
+  std::vector<int64_t> fields;
+  for (const auto& [tile, splits, multicast, stages, tail] : gemm::ranked_configs(sizes_of(m, n, k, sms))) {
+    fields.insert(fields.end(), {tile.rows, tile.tokens, splits, multicast, stages, tail});
+  }
+  return fields;
+}
+
+int deepened_stages(int rows, int tokens, int splits, int multicast, int stages, int tail, int64_t m, int64_t n,
+                    int64_t k, int sms) {
+  const gemm::Config config = {{rows, tokens}, splits, multicast, stages, tail};
+  if (const char* reason = gemm::config_problem(config)) refuse("config: ", reason);
+  return gemm::deepened_stages(config, sizes_of(m, n, k, sms));
 }
 
 }  // namespace
@@ -105,6 +132,8 @@ TVM_FFI_DLL_EXPORT_TYPED_FUNC(scaled_gemm, run_scaled_gemm);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(scaled_gemm_tile_suits, tile_suits);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(gemm_tile_shapes, tile_shapes);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(gemm_config_problem, config_problem);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(gemm_ranked_configs, ranked_configs);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(gemm_deepened_stages, deepened_stages);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(gemm_max_stages, max_stages);
 
 }  // namespace fastbackend::bindings

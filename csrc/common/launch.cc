@@ -66,11 +66,13 @@ CUtensorMap tensor_map(void* data, const std::array<Dimension, 4>& dimensions) {
     strides[i] = dimensions[i].size == 1 ? 16 : 2 * dimensions[i].stride;
     box[i] = dimensions[i].box;
   }
+  const CUtensorMapSwizzle swizzle = box[0] == kSlabColumns       ? CU_TENSOR_MAP_SWIZZLE_128B
+                                     : box[0] == kSlabColumns / 2 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                                                  : CU_TENSOR_MAP_SWIZZLE_NONE;
   CUtensorMap map;
-  const CUresult status = tensor_map_encoder()(
-      &map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, data, sizes, strides + 1, box, every_element,
-      CU_TENSOR_MAP_INTERLEAVE_NONE, box[0] == kSlabColumns ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
-      CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status = tensor_map_encoder()(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, data, sizes, strides + 1, box,
+                                               every_element, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+                                               CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) throw std::runtime_error("cuTensorMapEncodeTiled failed: " + std::to_string(status));
   return map;
 }

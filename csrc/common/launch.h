@@ -26,7 +26,7 @@ struct Dimension {
   int box = 1;
 };
 
-// Innermost first. The swizzle is as wide as the box's rows, which must be 64 or 128 bytes.
+// Innermost first. A box whose rows have 64 or 128 bytes gets the swizzle of that width, and any other none.
 CUtensorMap tensor_map(void* data, const std::array<Dimension, 4>& dimensions);
 
 struct Grid {

@@ -25,8 +25,8 @@ struct Ring {
     place.empty().init(readers);
   }
 
-  __device__ void init(int readers) const {
-    for (int index = 0; index < slots; ++index) init_slot(index, 1, readers);
+  __device__ void init(int readers, int writers = 1) const {
+    for (int index = 0; index < slots; ++index) init_slot(index, writers, readers);
   }
 
   __device__ void wait_until_full(const char* name) const { full().wait(lap, name); }

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "common/e4m3.cuh"
+#include "common/element.cuh"
 #include "gemm/params.h"
 #include "gemm/sm100/shape.h"
 
@@ -30,105 +30,99 @@ bool has_aligned_rows(const Tensor<2>& out) {
          (out.size[0] == 1 || out.stride[0] % 8 == 0);
 }
 
-int clusters_at_once(const Config& config, Queue queue) {
-  return greater(1, sm_count(queue.device) / config.cluster());
+CUtensorMap out_map(const Problem& problem, int box_tokens) {
+  const int columns = kSlabColumns / (problem.gated ? 2 : 1);
+  return problem.out_scale ? matrix_map(in_pairs(problem.out), columns / 2, box_tokens)
+                           : matrix_map(problem.out, columns, box_tokens);
 }
 
-Config tail_config(const Config& config) {
-  const TileShape tile = {128, config.tail_tokens};
-  return {tile, 1, Multicast::kNothing,
-          lesser(kMaxStages, (kMaxSharedBytes - kBarrierBytes - tile.staging_bytes()) / tile.stage_bytes())};
-}
-
-void launch_rows(const Problem& problem, Config config, Range rows, Queue queue) {
-  const auto& [dtype, x, weight, out, bias, gated, constant_weight, x_scale, weight_scale] = problem;
-  Params params = {
-      .out = out.data, .out_stride = out.stride[0], .bias = bias, .x_scale = x_scale, .weight_scale = weight_scale};
-  params.m = x.size[0];
-  params.n = weight.size[0];
-  const int k_steps = ceil_div<int>(x.size[1], kSlabColumns);
-  params.gated = gated;
-  params.constant_weight = constant_weight;
-  params.aligned_out = has_aligned_rows(out);
+// All that does not depend on the chip.
+Params params_for(const Problem& problem, const Config& config, Range rows) {
+  const int m = problem.x.size[0], k_steps = ceil_div<int>(problem.x.size[1], kSlabColumns);
+  const int weight_box = config.tile.rows / config.weight_sharers();
+  Params params = {.config = config,
+                   .group_shift = std::countr_zero<unsigned>(config.group()),
+                   .order = TileOrder::make(config, m, rows, kBandTokens),
+                   .m = m,
+                   .n = static_cast<int>(problem.weight.size[0]),
+                   .fp16 = problem.dtype == Dtype::kFp16,
+                   .gated = problem.gated,
+                   .constant_weight = problem.constant_weight,
+                   .aligned_out = has_aligned_rows(problem.out),
+                   .out = problem.out.data,
+                   .out_stride = problem.out.stride[0],
+                   .bias = problem.bias,
+                   .out_scale = problem.out_scale,
+                   .weight_map = problem.gated ? gated_weight_map(problem.weight, weight_box)
+                                               : matrix_map(problem.weight, kSlabColumns, weight_box),
+                   .x_scale = problem.x_scale,
+                   .weight_scale = problem.weight_scale};
   // Decided before the splits are trimmed, since a split config may have left no room for staging buffers.
   params.reduces = config.splits > 1 || !params.aligned_out;
-  config.splits = lesser(config.splits, k_steps);
-  params.steps = EvenParts::of(k_steps, config.splits);
-  if (config.multicast == Multicast::kTokens && params.m <= 8) config.multicast = Multicast::kNothing;
-  params.config = config;
+  params.config.splits = lesser(config.splits, k_steps);
+  params.steps = EvenParts::of(k_steps, params.config.splits);
+  if (!params.reduces) params.out_map = out_map(problem, config.tile.box_tokens());
+  return params;
+}
+
+void launch_rows(const Problem& problem, const Config& config, Range rows, Queue queue) {
+  Params params = params_for(problem, config, rows);
+  const TileShape room = config.tile.of_kernel();
   int shared_bytes = config.shared_bytes(params.reduces);
-  const int with_whole_tile =
-      shared_bytes - config.tile.staging_bytes() + config.tile.rows * config.tile.tokens * (gated ? 1 : 2);
+  const int with_whole_tile = shared_bytes - room.staging_bytes() + room.rows * room.tokens * (params.gated ? 1 : 2);
   params.stages_whole_tile =
       !params.reduces && with_whole_tile <= (shared_bytes <= kHalfSmBytes ? kHalfSmBytes : kMaxSharedBytes);
   if (params.stages_whole_tile) shared_bytes = greater(shared_bytes, with_whole_tile);
   params.barriers = shared_bytes - kBarrierBytes;
 
-  params.order = TileOrder::make(config, params.m, rows, kBandTokens);
   const int units = params.order.units();
   // As few clusters as finish in the same number of waves, so that all of them have the same amount to do.
-  const int waves = params.reduces ? 1 : ceil_div(units, clusters_at_once(config, queue));
+  const int waves = params.reduces ? 1 : ceil_div(units, config.clusters_at_once(sm_count(queue.device)));
   params.clusters = ceil_div(units, waves);
   // A CTA that leaves room for the next kernel's must not let it in early, or its first loads would compete with these
   // instead of following them. The others can be followed only as they exit.
-  params.release_lead = shared_bytes > kHalfSmBytes ? k_steps : config.tile.tokens <= 32 ? 5 : 0;
+  params.release_lead = shared_bytes > kHalfSmBytes ? params.steps.size + 1 : config.tile.tokens <= 32 ? 5 : 0;
   params.is_tail = rows.begin > 0;
 
-  const TileShape tile = config.tile;
-  const int tokens = lesser(tile.tokens, params.m);
-  params.second_token = config.multicast == Multicast::kTokens ? 8 * ceil_div(tokens, 16) : 0;
-  params.x_maps[1] = matrix_map(x, kSlabColumns, tokens - params.second_token);
-  params.x_maps[0] = params.second_token ? matrix_map(x, kSlabColumns, params.second_token) : params.x_maps[1];
-  const int weight_box = config.multicast == Multicast::kWeights ? tile.rows / 2 : tile.rows;
-  params.weight_map = gated ? gated_weight_map(weight, weight_box) : matrix_map(weight, kSlabColumns, weight_box);
-  if (!params.reduces) params.out_map = matrix_map(out, gated ? kSlabColumns / 2 : kSlabColumns, tile.box_tokens());
-  with_element(dtype, [&]<class Element>(Element) {
-    x_scale.data ? launch_sm90<E4m3, Element>(params, queue) : launch_sm90<Element, Element>(params, queue);
-  });
+  params.token_share = ceil_div(lesser(config.tile.tokens, params.m), config.token_sharers());
+  params.x_map = matrix_map(problem.x, kSlabColumns, params.token_share);
+  if (!params.reduces && config.tile != room) params.short_out_map = out_map(problem, 8);
+  problem.x_scale.data ? launch_sm90<true>(params, queue) : launch_sm90<false>(params, queue);
 }
 
 // The grid has a cluster for every unit, and the hardware deals them out.
 void run_on_blackwell(const Problem& problem, Queue queue) {
-  const Tensor<2>&x = problem.x, &weight = problem.weight, &out = problem.out;
-  Params params = {.gated = problem.gated, .out = out.data, .out_stride = out.stride[0], .bias = problem.bias};
-  params.m = x.size[0];
-  params.n = weight.size[0];
-  const Config config = params.config = sm100::choose_config(params.m, params.n, x.size[1], sm_count(queue.device));
-  params.steps = EvenParts::of(ceil_div<int>(x.size[1], kSlabColumns), config.splits);
-  params.order = TileOrder::make(config, params.m, {0, params.n}, kBandTokens);
+  const int m = problem.x.size[0], n = problem.weight.size[0];
+  const Config config = sm100::choose_config(m, n, problem.x.size[1], sm_count(queue.device));
+  Params params = params_for(problem, config, {0, n});
   params.clusters = params.order.units();
-  params.constant_weight = problem.constant_weight;
-  params.aligned_out = has_aligned_rows(out);
-  params.reduces = config.splits > 1 || !params.aligned_out;
-  params.cancels = !params.reduces && params.clusters > clusters_at_once(config, queue);
-
-  const TileShape tile = config.tile;
-  params.x_maps[0] = matrix_map(x, kSlabColumns, tile.tokens / 2);
-  params.weight_map = params.gated ? gated_weight_map(weight, tile.rows) : matrix_map(weight, kSlabColumns, tile.rows);
-  if (!params.reduces) params.out_map = matrix_map(out, kSlabColumns / (params.gated ? 2 : 1), tile.box_tokens());
+  params.cancels = !params.reduces && params.clusters > config.clusters_at_once(sm_count(queue.device));
+  params.x_map = matrix_map(problem.x, kSlabColumns, config.tile.tokens / 2);
   with_element(problem.dtype, [&]<class Element>(Element) { launch_sm100<Element>(params, queue); });
 }
+
+bool has_kernel(TileShape tile) { return std::ranges::count(kTileShapes, tile.of_kernel()) > 0; }
 
 }  // namespace
 
 const char* config_problem(const Config& config) {
-  if (std::ranges::count(kTileShapes, config.tile) == 0) return "no kernel has a tile of these rows and tokens";
-  if (config.tail_tokens &&
-      (config.splits != 1 || std::ranges::count(kTileShapes, TileShape{128, config.tail_tokens}) == 0)) {
+  if (!has_kernel(config.tile)) return "no kernel has a tile of these rows and tokens";
+  if (config.tail_tokens && (config.splits != 1 || !has_kernel({128, config.tail_tokens}))) {
     return "tail must be 0, or with one split the tokens of a tile of 128 rows";
   }
-  if (config.multicast < Multicast::kNothing || config.multicast > Multicast::kWeights) {
-    return "multicast must be 0, 1 or 2";
-  }
-  if (config.multicast == Multicast::kTokens && config.tile.tokens < 16) {
-    return "multicast of tokens needs a tile of at least 16";
-  }
-  if (config.splits < 1 || config.splits > kMaxCluster / config.pair()) {
-    return "splits must be from 1 to 8, or to 4 with multicast";
+  if (std::ranges::count(kMulticasts, config.multicast) == 0) return "multicast must be 0 to 4, or 6";
+  if (config.splits < 1 || config.splits > kMaxCluster / config.group()) {
+    return "splits must be from 1 to 8, divided by the CTAs that multicast";
   }
   if (config.stages < 2 || config.stages > kMaxStages) return "stages must be from 2 to 16";
   if (config.shared_bytes(config.splits > 1) > kMaxSharedBytes) return "stages must fit in 227 KiB of shared memory";
   return nullptr;
+}
+
+Config tail_config(const Config& config) {
+  const TileShape tile = {128, config.tail_tokens}, room = tile.of_kernel();
+  return {tile, 1, kSharesNothing,
+          lesser(kMaxStages, (kMaxSharedBytes - kBarrierBytes - room.staging_bytes()) / room.stage_bytes())};
 }
 
 void run(const Problem& problem, Config config, Queue queue) {
@@ -136,9 +130,7 @@ void run(const Problem& problem, Config config, Queue queue) {
   const int n = problem.weight.size[0];
   int body = n;
   if (config.tail_tokens) {
-    const TileOrder order = TileOrder::make(config, problem.x.size[0], {0, n}, kBandTokens);
-    const int clusters = clusters_at_once(config, queue);
-    body = lesser(n, order.units() / clusters * clusters / order.token_units * order.rows);
+    body = rows_in_full_waves(config, problem.x.size[0], n, sm_count(queue.device));
     // A tile of the tail would move back over rows of the body, and only one of the two may promote its sums.
     if (problem.x_scale.data && n - body < tail_config(config).tile.rows) body = n;
   }

@@ -23,6 +23,7 @@ struct Problem {
   bool gated;        // the weight holds the rows of gate, then those of up
   bool constant_weight;
   Scale x_scale, weight_scale;  // both null, or x and weight are e4m3 and given `in_pairs`
+  const float* out_scale;       // or null. A gated product of e4m3 operands can be e4m3 itself, in aligned rows
 };
 
 // `config` is for Hopper. On Blackwell the shape decides.

@@ -9,13 +9,15 @@ namespace fastbackend::gemm {
 
 struct Params {
   Config config;
+  int group_shift;  // a group is 1 << group_shift CTAs
   int barriers;     // offset in shared memory
   EvenParts steps;  // of K, among the splits
   TileOrder order;
   int clusters;
   int m, n;          // n counts weight rows, so it is twice the output's width when gated
-  int second_token;  // of a tile, where the second CTA's share of a multicast starts
+  int token_share;   // how many of a tile's tokens each of their sharers loads
   int release_lead;  // how many steps before its last load a CTA lets the next kernel start
+  bool fp16;         // rather than bf16: out and bias, and 16-bit operands
   bool gated;
   bool constant_weight;
   bool is_tail;            // follows a launch on the same inputs, which released it only once they were ready
@@ -26,12 +28,15 @@ struct Params {
   void* out;
   int64_t out_stride;
   const void* bias;
-  CUtensorMap x_maps[2];  // for each CTA of a pair
-  CUtensorMap weight_map, out_map;
+  const float* out_scale;  // if not null, out is e4m3
+  CUtensorMap x_map, weight_map, out_map;
+  CUtensorMap short_out_map;  // for the last 8 tokens of a short tile
   Scale x_scale, weight_scale;
+
+  FB_ANYWHERE bool in_blocks() const { return x_scale.block_stride || weight_scale.block_stride; }
 };
 
-template <class Input, class Element>
+template <bool kE4m3>
 void launch_sm90(const Params& params, Queue queue);
 
 template <class Element>

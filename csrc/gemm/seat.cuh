@@ -8,14 +8,13 @@ namespace fastbackend::gemm {
 
 struct Seat {
   int cluster = ptx::cluster_index();
-  int member;  // of its pair
+  int member;  // of its group
   int split;
   Range steps;
 
   __device__ explicit Seat(const Params& params) {
-    const int paired = params.config.pair() - 1;
-    member = ptx::rank_in_cluster() & paired;
-    split = ptx::rank_in_cluster() >> paired;
+    member = ptx::rank_in_cluster() & ((1 << params.group_shift) - 1);
+    split = ptx::rank_in_cluster() >> params.group_shift;
     steps = params.steps.part(split);
   }
 };

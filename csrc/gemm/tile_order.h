@@ -9,11 +9,12 @@ struct TileOrigin {
   int row, token;
 };
 
-// A unit is the one or two tiles that a cluster computes at once. Units run through bands of tokens: a band's
+// A unit is the group of tiles that a cluster computes at once. Units run through bands of tokens: a band's
 // activations stay in L2 while the weights stream past, and the next band starts on the weights that are still there.
 struct TileOrder {
-  int rows, tokens;            // of a unit
-  int pair_rows, pair_tokens;  // from a unit's first tile to its second
+  int rows, tokens;  // of a unit
+  TileShape tile;
+  int member_shift;  // a unit is 1 << member_shift tiles of rows
   int row_units, token_units;
   int band;  // in units
   Divisor by_band_units, by_band, by_last_band;
@@ -22,16 +23,14 @@ struct TileOrder {
 
   // Covers the weight rows `part`.
   static TileOrder make(const Config& config, int m, Range part, int band_tokens) {
-    const int pair_rows = config.multicast == Multicast::kTokens ? config.tile.rows : 0;
-    const int pair_tokens = config.multicast == Multicast::kWeights ? config.tile.tokens : 0;
-    const int rows = config.tile.rows + pair_rows, tokens = config.tile.tokens + pair_tokens;
+    const int rows = config.tile.rows * config.token_sharers(), tokens = config.tile.tokens * config.weight_sharers();
     const int token_units = ceil_div(m, tokens);
     const int row_units = ceil_div(part.size(), rows);
     const int band = ceil_div(token_units, ceil_div(token_units, ceil_div(band_tokens, tokens)));
     return {rows,
             tokens,
-            pair_rows,
-            pair_tokens,
+            config.tile,
+            std::countr_zero<unsigned>(config.token_sharers()),
             row_units,
             token_units,
             band,
@@ -52,8 +51,16 @@ struct TileOrder {
     const int along = (width == band ? by_band : by_last_band).divide(within);
     const int row = first_row + (index & 1 ? row_units - 1 - along : along) * rows;
     const int token = (index * band + within - along * width) * tokens;
-    return {lesser(row + member * pair_rows, last.row), lesser(token + member * pair_tokens, last.token)};
+    const int across = member >> member_shift, down = member - (across << member_shift);
+    return {lesser(row + down * tile.rows, last.row), lesser(token + across * tile.tokens, last.token)};
   }
 };
+
+// The weight rows that waves with work for every cluster cover.
+inline int rows_in_full_waves(const Config& config, int m, int n, int sms) {
+  const int rows = config.tile.rows * config.token_sharers(), clusters = config.clusters_at_once(sms);
+  const int64_t token_units = ceil_div(m, config.tile.tokens * config.weight_sharers());
+  return lesser<int64_t>(n, ceil_div(n, rows) * token_units / clusters * clusters / token_units * rows);
+}
 
 }  // namespace fastbackend::gemm

@@ -13,6 +13,10 @@ __device__ inline void store_shared(uint32_t address, float value) {
   asm volatile("st.shared.f32 [%0], %1;" ::"r"(address), "f"(value) : "memory");
 }
 
+__device__ inline void store_shared_byte(uint32_t address, uint32_t bits) {
+  asm volatile("st.shared.u8 [%0], %1;" ::"r"(address), "r"(bits) : "memory");
+}
+
 __device__ inline void store_shared(uint32_t address, uint2 low, uint2 high) {
   asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(low.x), "r"(low.y), "r"(high.x),
                "r"(high.y)

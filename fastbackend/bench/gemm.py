@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastbackend.bench import timing
-from fastbackend.bench.measure import OURS, Contender, Result, measure
+from fastbackend.bench.measure import OURS, TOLERANCE, Contender, Result, measure
 from fastbackend.bench.pool import Pool
 from fastbackend.bench.shapes import Shape
 from fastbackend.ops import reference
@@ -60,6 +60,8 @@ class GemmInputs:
         self.weights = pool.copies(timing.run_length(case.flops, case.traffic, run_us), n, k, fp8=fp8).unbind()
         self.x = torch.randn(case.m, k, dtype=torch.bfloat16, device=pool.device)
         self.count = len(self.weights)
+        # Tensor cores drop low bits of long e4m3 sums, and a large gate magnifies what they drop from its up.
+        self.tolerance = 0.1 if fp8 and self.gated else TOLERANCE
         self.scales: tuple[Tensor, Tensor] | None = None
         if fp8:
             self.x, x_scale = reference.quantize(self.x)
@@ -76,7 +78,7 @@ def ours(inputs: GemmInputs) -> Contender:
     ops = (scaled_linear, scaled_gated_linear) if inputs.scales else (linear, gated_linear)
     op: Any = ops[inputs.gated]
     x, weights, scales = inputs.x, inputs.weights, inputs.scales or ()
-    return Contender(lambda index: op(x, weights[index], *scales, constant_weight=True))
+    return Contender(lambda index: op(x, weights[index], *scales, constant_weight=True), tolerance=inputs.tolerance)
 
 
 @cache
@@ -116,7 +118,7 @@ def peer(inputs: GemmInputs) -> Contender:
     x, weights, scales = inputs.x, inputs.weights, inputs.scales or ()
     if inputs.gated:
         activate = _silu_and_mul()
-        return Contender(lambda index: activate(multiply(x, weights[index], *scales)))
+        return Contender(lambda index: activate(multiply(x, weights[index], *scales)), tolerance=inputs.tolerance)
     return Contender(lambda index: multiply(x, weights[index], *scales))
 
 

@@ -18,7 +18,7 @@ from fastbackend.ops.tuning import Range
 
 # The sizes of vLLM's CUDA graphs, thinned, and then those of its prefill chunks.
 TOKENS = (8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 2048, 4096, 8192)
-_LARGEST_GRAPH = 512
+_LARGEST_MEMORY_BOUND = 256
 _MOST_LOGITS = 1024  # the LM head sees a row for each request, not for each token
 
 _RUN_US = 300
@@ -50,7 +50,7 @@ def tune_case(case: GemmCase, configs: Sequence[GemmConfig], pool: Pool) -> tupl
     def call(config: GemmConfig, index: int) -> None:
         x, weight = inputs.x, inputs.weights[index]
         if inputs.scales:
-            run_scaled_gemm(x, weight, *inputs.scales, None, inputs.gated, True, out.dtype, out, config)
+            run_scaled_gemm(x, weight, *inputs.scales, None, inputs.gated, True, out.dtype, None, out, config)
         else:
             run_gemm(x, weight, None, inputs.gated, True, out, config)
 
@@ -76,7 +76,7 @@ def tune_case(case: GemmCase, configs: Sequence[GemmConfig], pool: Pool) -> tupl
     for config in ranking:
         out.fill_(torch.nan)
         graphs[config].replay()
-        trials[config].error = mismatch(out, expected)
+        trials[config].error = mismatch(out, expected, inputs.tolerance)
         if not trials[config].error:
             return trials[config], list(trials.values())
     return None, list(trials.values())
@@ -87,8 +87,9 @@ def ranges(winners: Mapping[int, GemmConfig]) -> list[Range]:
     result = []
     for m, config in sorted(winners.items()):
         below = max((size for size in (*TOKENS, *winners) if size < m), default=0)
-        if m > _LARGEST_GRAPH:
-            # With one token tile fewer the waves fall differently, which the cost model judges better.
-            below = max(below, (m - 1) // config.tokens * config.tokens)
+        if m > _LARGEST_MEMORY_BOUND:
+            # Where fewer or narrower tiles would do, the cost model finds them.
+            tiles = -(-m // config.tokens)
+            below = max(below, min(m - 8, tiles * (config.tokens - 8)), (tiles - 1) * config.tokens)
         result.append(Range(below + 1, m, config))
     return result

@@ -9,7 +9,7 @@ from fastbackend import Quantized, quantize, quantized_rms_norm, scaled_gated_li
 
 
 class E4m3Linear(NamedTuple):
-    """Its input is 16-bit, or what `norm` has quantized for it already."""
+    """Its input is 16-bit, what `norm` has quantized for it, or an e4m3 tensor in units of `input_scale`."""
 
     weight: Tensor  # [N, K]
     weight_scale: Tensor
@@ -23,11 +23,15 @@ class E4m3Linear(NamedTuple):
     def linear(self, x: Tensor | Quantized, bias: Tensor | None = None) -> Tensor:
         return scaled_linear(*self._operands(x), bias, out_dtype=self.dtype, constant_weight=True)
 
-    def gated_linear(self, x: Tensor | Quantized) -> Tensor:
-        return scaled_gated_linear(*self._operands(x), out_dtype=self.dtype, constant_weight=True)
+    def gated_linear(self, x: Tensor | Quantized, reader: "E4m3Linear | None") -> Tensor:
+        """A `reader` with a fixed input scale gets e4m3."""
+        out_scale = reader.input_scale if reader else None
+        return scaled_gated_linear(*self._operands(x), out_dtype=self.dtype, constant_weight=True, out_scale=out_scale)
 
     def _operands(self, x: Tensor | Quantized) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        if isinstance(x, Tensor):
+        if isinstance(x, Tensor) and x.dtype == torch.float8_e4m3fn and self.input_scale is not None:
+            x = Quantized(x, self.input_scale)
+        elif isinstance(x, Tensor):
             values, scale = quantize(x.contiguous().view(-1, x.shape[-1]), self.input_scale, block=self.block)
             x = Quantized(values.view(x.shape), scale)
         return x.values, self.weight, x.scale, self.weight_scale

@@ -15,12 +15,12 @@ from fastbackend.ops.quantize import scale_argument
 def _paged_attention(*arguments: Any) -> None:
     if launch("paged_attention", *arguments, is_batch_invariant()):
         return
-    *batch, causal, scale, window, softcap, sinks, k_scale, v_scale, _, _, _, out, lse = arguments
+    *batch, causal, scale, window, softcap, sinks, k_scale, v_scale, _, _, _, out, lse, out_scale = arguments
     result, total = reference.paged_attention(
         *batch, causal=causal, scale=scale, window=window or None, softcap=softcap, sinks=sinks, k_scale=k_scale,
         v_scale=v_scale,
     )  # fmt: skip
-    out.copy_(result)
+    out.copy_(result if out_scale is None else reference.to_e4m3(result, out_scale.view(())))
     if lse is not None:
         lse.copy_(total)
 
@@ -28,7 +28,8 @@ def _paged_attention(*arguments: Any) -> None:
 _paged_attention_op = define_op(
     "paged_attention(Tensor q, Tensor k_cache, Tensor v_cache, Tensor block_table, Tensor query_start, "
     "Tensor seq_lens, bool causal, float? scale, int window, float? softcap, Tensor? sinks, Tensor? k_scale, "
-    "Tensor? v_scale, int? max_query_len, Tensor(a!) work, Tensor(b!) scratch, Tensor(c!) out, Tensor(d!)? lse) -> ()",
+    "Tensor? v_scale, int? max_query_len, Tensor(a!) work, Tensor(b!) scratch, Tensor(c!) out, Tensor(d!)? lse, "
+    "Tensor? out_scale) -> ()",
     _paged_attention,
 )
 
@@ -60,12 +61,14 @@ def paged_attention(
     out: Tensor | None = None,
     return_lse: bool = False,
     max_query_len: int | None = None,
+    out_scale: Tensor | float | None = None,
 ) -> Any:
     """Attention of `q` [tokens, heads, D] over caches [pages, page_size, kv_heads, D].
 
     Request r owns rows `query_start[r]:query_start[r + 1]` and `seq_lens[r]` keys, which lie in the pages
     `block_table[r]`. Its last query sits on its last key. `max_query_len` is a hint that only chooses the tile shape.
-    The values of e4m3 caches stand for themselves times `k_scale` and `v_scale`.
+    The values of e4m3 caches stand for themselves times `k_scale` and `v_scale`. With `out_scale` the output is
+    e4m3, as `quantize` would make it with that scale.
     Returns the output, or with `return_lse` the output and the log-sum-exp [tokens, heads].
     """
     if q.dim() != 3 or k_cache.dim() != 4:
@@ -86,11 +89,12 @@ def paged_attention(
     elif plan.planned != (needed := Planned(tokens, seq_lens.numel(), heads, kv_heads, head_size, causal, window)):
         _refuse_plan(plan.planned, needed)
     if out is None:
-        out = q.new_empty(*shape)
+        out = q.new_empty(*shape, dtype=None if out_scale is None else torch.float8_e4m3fn)
     lse = q.new_empty((tokens, heads), dtype=torch.float32) if return_lse else None
     _paged_attention_op(
         q, k_cache, v_cache, block_table, query_start, seq_lens, causal, scale, window_argument(window), softcap, sinks,
         scale_argument(k_scale, q), scale_argument(v_scale, q), max_query_len, plan.work, plan.scratch, out, lse,
+        scale_argument(out_scale, q),
     )  # fmt: skip
     return (out, lse) if return_lse else out
 

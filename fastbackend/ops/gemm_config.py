@@ -1,13 +1,10 @@
-"""The ways to run a GEMM, ranked by the cost model."""
+"""The ways to run a GEMM, as the library's cost model ranks them."""
 
 from collections.abc import Iterator
 from enum import IntEnum
 from functools import cache
-from itertools import product
-from math import ceil
 from typing import NamedTuple
 
-from fastbackend.ops.gemm_cost import ctas_at_once, launch_time
 from fastbackend.ops.library import entry_point
 
 
@@ -15,12 +12,13 @@ class GemmConfig(NamedTuple):
     rows: int  # weight rows in a tile
     tokens: int  # rows of x in a tile
     splits: int  # CTAs of a cluster that divide K between them
-    multicast: int  # what two neighbouring CTAs load once for both: NOTHING, TOKENS or WEIGHTS
+    multicast: int  # what neighbouring CTAs load once for all: one of MULTICASTS
     stages: int  # depth of the shared-memory ring
     tail: int = 0  # if not 0, the weight rows past the last full wave get a second launch, with tiles of 128 by this
 
 
-NOTHING, TOKENS, WEIGHTS = range(3)
+NOTHING, TOKENS, WEIGHTS, TOKENS_BY_FOUR = 0, 1, 2, 4
+MULTICASTS = NOTHING, TOKENS, WEIGHTS, TOKENS + WEIGHTS, TOKENS_BY_FOUR, TOKENS_BY_FOUR + WEIGHTS
 
 
 class Operands(IntEnum):
@@ -31,10 +29,6 @@ class Operands(IntEnum):
     def words(self, k: int) -> int:
         """The K of the 16-bit GEMM that moves as many bytes and keeps the tensor cores busy for as long."""
         return k if self == Operands.SIXTEEN_BITS else -(-k // 2)
-
-
-# CTAs that take half of an SM sometimes land on the same one, which only a short kernel can afford.
-_MOST_WEIGHTS_ON_HALF_SM = 32 << 20
 
 
 @cache
@@ -58,7 +52,7 @@ def suits(config: GemmConfig, k: int, operands: Operands) -> bool:
 
 
 def sums_in_order(config: GemmConfig, k: int, operands: Operands) -> bool:
-    """All configs that do so give the same bits: they keep K in one CTA, and widen e4m3 sums after every step."""
+    """All configs that do so give the same bits: they keep K in one CTA, and widen e4m3 sums at the same steps."""
     return config.splits == 1 and suits(config, k, Operands.E4M3_BLOCKS if operands == Operands.E4M3 else operands)
 
 
@@ -68,48 +62,15 @@ def max_stages(rows: int, tokens: int, splits: int, half_sm: bool = False) -> in
     return stages
 
 
-@cache
-def _configs(rows: int, tokens: int) -> list[tuple[GemmConfig, bool]]:
-    """Each with whether it leaves half of its SM free."""
-    found = {}
-    for splits, half_sm in product(range(1, 9), (False, True)):
-        stages = max_stages(rows, tokens, splits, half_sm)
-        for multicast in (NOTHING, TOKENS, WEIGHTS):
-            config = GemmConfig(rows, tokens, splits, multicast, stages)
-            if stages >= 4 and problem(config) is None:
-                found[config] = half_sm
-    return list(found.items())
-
-
-def _estimates(m: int, n: int, k: int, sm_count: int) -> Iterator[tuple[float, GemmConfig]]:
-    for rows, tokens in tiles():
-        token_tiles = ceil(m / tokens)
-        if tokens >= m + min(32, max(m, 8)) or tokens < min(m, 256) / 4:
-            continue
-        units = ceil(n / rows) * token_tiles
-        body = units // sm_count * sm_count // token_tiles * rows
-        for config, half_sm in _configs(rows, tokens):
-            # Two CTAs of one kernel on an SM finish late, unless all that they load is under way at once.
-            doubles_up = half_sm and k <= 64 * config.stages * config.splits
-            if (config.splits > 1 or half_sm) and units * config.splits > sm_count * (1 + doubles_up):
-                continue
-            if (config.multicast == WEIGHTS and token_tiles == 1) or (config.multicast and tokens < 48):
-                continue
-            if half_sm and n * k > _MOST_WEIGHTS_ON_HALF_SM:
-                continue
-            whole = launch_time(m, n, k, *config[:5], half_sm, sm_count)
-            yield whole, config
-            if m > 128 and not half_sm and config.splits == 1 and 0 < body < n:
-                first = launch_time(m, body, k, *config[:5], False, sm_count)
-                for tail in 64, 96, 112, 128:
-                    both = first + launch_time(m, n - body, k, 128, tail, 1, NOTHING, 6, False, sm_count)
-                    if both < whole:
-                        yield both, config._replace(tail=tail)
+def ranked(m: int, n: int, k: int, sm_count: int, operands: Operands) -> Iterator[GemmConfig]:
+    """Configs worth trying for x [m, k] and weight [n, k], the likeliest first."""
+    fields, width = entry_point("gemm_ranked_configs")(m, n, operands.words(k), sm_count), len(GemmConfig._fields)
+    configs = (GemmConfig(*fields[start : start + width]) for start in range(0, len(fields), width))
+    return (config for config in configs if suits(config, k, operands))
 
 
 def candidates(m: int, n: int, k: int, sm_count: int, operands: Operands = Operands.SIXTEEN_BITS) -> list[GemmConfig]:
-    """Configs worth trying for x [m, k] and weight [n, k], the likeliest first."""
-    return [config for _, config in sorted(_estimates(m, n, operands.words(k), sm_count)) if suits(config, k, operands)]
+    return list(dict.fromkeys(ranked(m, n, k, sm_count, operands)))
 
 
 def deepened(config: GemmConfig, m: int, n: int, k: int, sm_count: int) -> GemmConfig:
@@ -117,8 +78,4 @@ def deepened(config: GemmConfig, m: int, n: int, k: int, sm_count: int) -> GemmC
 
     The result has the same bits.
     """
-    ctas = ceil(n / config.rows) * ceil(m / config.tokens) * config.splits
-    cluster = config.splits * (2 if config.multicast else 1)
-    if k <= 64 * config.stages * config.splits or ctas > ctas_at_once(cluster, sm_count):
-        return config
-    return config._replace(stages=max_stages(config.rows, config.tokens, config.splits))
+    return config._replace(stages=entry_point("gemm_deepened_stages")(*config, m, n, k, sm_count))

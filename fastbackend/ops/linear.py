@@ -8,7 +8,7 @@ from torch import Size, Tensor
 
 from fastbackend.ops import reference, tuning
 from fastbackend.ops.chips import HOPPER
-from fastbackend.ops.gemm_config import NOTHING, GemmConfig, Operands, candidates, deepened, suits, sums_in_order
+from fastbackend.ops.gemm_config import NOTHING, GemmConfig, Operands, deepened, ranked, suits, sums_in_order
 from fastbackend.ops.invariance import is_batch_invariant
 from fastbackend.ops.library import define_op, last_launch, launch
 
@@ -18,8 +18,8 @@ _ANY_CONFIG = GemmConfig(128, 128, 1, NOTHING, 4)
 
 @cache
 def _likeliest_config(m: int, n: int, k: int, sm_count: int, operands: Operands, invariant: bool) -> GemmConfig:
-    ranked = candidates(m, n, k, sm_count, operands)
-    return next(config for config in ranked if not invariant or sums_in_order(config, k, operands))
+    configs = ranked(m, n, k, sm_count, operands)
+    return next(config for config in configs if not invariant or sums_in_order(config, k, operands))
 
 
 def _best_configs(

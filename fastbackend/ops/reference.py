@@ -22,7 +22,7 @@ def _spread(scale: Tensor, shape: torch.Size) -> Tensor:
     return scale
 
 
-def _to_e4m3(x: Tensor, scale: Tensor | None) -> Tensor:
+def to_e4m3(x: Tensor, scale: Tensor | None) -> Tensor:
     scaled = x.float() if scale is None else x.float() * scale.reciprocal()
     return scaled.clamp(-_LARGEST_E4M3, _LARGEST_E4M3).to(torch.float8_e4m3fn)
 
@@ -32,7 +32,7 @@ def quantize(x: Tensor, scale: Tensor | None = None, block: bool = False) -> tup
         width = SCALE_BLOCK if block else x.shape[1]
         sizes = F.pad(x.float().abs(), (0, -x.shape[1] % width)).unflatten(1, (-1, width))
         scale = sizes.amax(-1).clamp(min=2**-9) / _LARGEST_E4M3
-    return _to_e4m3(x, _spread(scale, x.shape)), scale
+    return to_e4m3(x, _spread(scale, x.shape)), scale
 
 
 def dequantize(values: Tensor, scale: Tensor) -> Tensor:
@@ -77,7 +77,7 @@ def write_kv(
     place = slots[rows] // page_size, slots[rows] % page_size
     for new, cache, scale in (k, k_cache, k_scale), (v, v_cache, v_scale):
         if cache.dtype == torch.float8_e4m3fn:
-            cache.view(torch.uint8)[place] = _to_e4m3(new[rows], None if scale is None else scale.view(())).view(
+            cache.view(torch.uint8)[place] = to_e4m3(new[rows], None if scale is None else scale.view(())).view(
                 torch.uint8
             )
         else:

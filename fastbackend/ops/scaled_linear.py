@@ -26,14 +26,17 @@ def run_scaled_gemm(
     gated: bool,
     constant_weight: bool,
     out_dtype: torch.dtype,
+    out_scale: Tensor | None = None,
     out: Tensor | None = None,
     config: GemmConfig | None = None,
 ) -> Tensor:
     """The body of both ops. The tuner and the tests pass `config` to run one particular kernel."""
     x, result, out, best = prepare(x, weight, gated, operands_for(x_scale, weight_scale), out_dtype, out)
-    if not launch("scaled_gemm", x, weight, x_scale, weight_scale, bias, gated, constant_weight, out, *config or best):
+    operands = x, weight, x_scale, weight_scale
+    if not launch("scaled_gemm", *operands, bias, gated, constant_weight, out, out_scale, *config or best):
         x, weight = reference.dequantize(x, x_scale), reference.dequantize(weight, weight_scale)
-        out.copy_(reference.gated_linear(x, weight) if gated else reference.linear(x, weight, bias))
+        exact = reference.gated_linear(x, weight) if gated else reference.linear(x, weight, bias)
+        out.copy_(exact if out_scale is None else reference.to_e4m3(exact, out_scale.view(())))
     return result
 
 
@@ -42,20 +45,22 @@ def _scaled_gemm_into(*arguments: Any) -> None:
 
 
 def _new_output(x: Tensor, weight: Tensor, *others: Any) -> Tensor:
-    *_, gated, _, out_dtype = others
+    *_, gated, _, out_dtype, _ = others
     return x.new_empty(output_shape(x.shape, weight.shape, gated), dtype=out_dtype)
 
 
 _ARGUMENTS = (
     "Tensor x, Tensor weight, Tensor x_scale, Tensor weight_scale, Tensor? bias, bool gated, bool constant_weight, "
-    "ScalarType out_dtype"
+    "ScalarType out_dtype, Tensor? out_scale"
 )
 _scaled_gemm_op = define_op(f"scaled_gemm({_ARGUMENTS}) -> Tensor", run_scaled_gemm, _new_output)
 _scaled_gemm_into_op = define_op(f"scaled_gemm_into({_ARGUMENTS}, Tensor(a!) out) -> ()", _scaled_gemm_into)
 
 
-def _call(x: Tensor, weight: Tensor, scales: tuple[Tensor | float, ...], *others: Any, out: Tensor | None) -> Tensor:
-    arguments = x, weight, *(scale_argument(scale, x) for scale in scales), *others
+def _call(
+    x: Tensor, weight: Tensor, x_scale: Tensor | float, weight_scale: Tensor | float, *others: Any, out: Tensor | None
+) -> Tensor:
+    arguments = x, weight, scale_argument(x_scale, x), scale_argument(weight_scale, x), *others
     if out is None:
         return _scaled_gemm_op(*arguments)
     _scaled_gemm_into_op(*arguments, out)
@@ -78,7 +83,7 @@ def scaled_linear(
     A scale is fp32: one value, one for each row, or one for each block, of 1 by 128 in `x` and 128 by 128 in `weight`.
     An `out` takes the place of `out_dtype`.
     """
-    return _call(x, weight, (x_scale, weight_scale), bias, False, constant_weight, out_dtype, out=out)
+    return _call(x, weight, x_scale, weight_scale, bias, False, constant_weight, out_dtype, None, out=out)
 
 
 def scaled_gated_linear(
@@ -90,6 +95,11 @@ def scaled_gated_linear(
     out_dtype: torch.dtype = torch.bfloat16,
     constant_weight: bool = False,
     out: Tensor | None = None,
+    out_scale: Tensor | float | None = None,
 ) -> Tensor:
-    """`gated_linear` on the operands of `scaled_linear`."""
-    return _call(x, weight, (x_scale, weight_scale), None, True, constant_weight, out_dtype, out=out)
+    """`gated_linear` on the operands of `scaled_linear`.
+
+    With `out_scale` the result is e4m3, as `quantize` would make it with that scale.
+    """
+    output = out_dtype if out_scale is None else torch.float8_e4m3fn, scale_argument(out_scale, x)
+    return _call(x, weight, x_scale, weight_scale, None, True, constant_weight, *output, out=out)

@@ -89,14 +89,14 @@ extern "C" int served_items(const int* query_start, const int* seq_lens, int req
 
 // Writes the first row and token of every tile of every unit, and returns the number of tiles.
 extern "C" int gemm_tiles(int m, int n, int rows, int tokens, int multicast, int band_tokens, int* origins) {
-  const gemm::Config config{{rows, tokens}, 1, static_cast<gemm::Multicast>(multicast), 2};
+  const gemm::Config config{{rows, tokens}, 1, multicast, 2};
   const auto order = gemm::TileOrder::make(config, m, {0, n}, band_tokens);
   for (int unit = 0; unit < order.units(); ++unit) {
-    for (int member = 0; member < config.pair(); ++member) {
+    for (int member = 0; member < config.group(); ++member) {
       const auto [row, token] = order.origin(unit, member);
       *origins++ = row;
       *origins++ = token;
     }
   }
-  return order.units() * config.pair();
+  return order.units() * config.group();
 }

@@ -13,7 +13,11 @@ from fastbackend.ops.library import library_path
 
 EVERYWHERE = {"plan_kernel": 1, "write_kv_kernel": 2 * 2, "quantize_kernel": 2, "rms_norm_kernel": 2 * 4 * 2}
 FAMILIES = {
-    "sm_90a": {"gemm_kernel": 4 * len(tiles()), "attention_kernel": 2 * (5 + 4), **EVERYWHERE},
+    "sm_90a": {
+        "gemm_kernel": 2 * len({(rows, -(-tokens // 16), tokens == 8) for rows, tokens in tiles()}),
+        "attention_kernel": 2 * (5 + 4),
+        **EVERYWHERE,
+    },
     "sm_100a": {"gemm_kernel": 2 * 6, "attention_kernel": 2 * 2, **EVERYWHERE},
 }
 each_chip = pytest.mark.parametrize("chip", FAMILIES)
@@ -48,7 +52,11 @@ def test_holds_every_kernel_and_no_other(chip):
 @each_chip
 def test_no_kernel_spills_registers(chip):
     assert len(stack_sizes(chip)) == sum(FAMILIES[chip].values())
-    assert [name for name, size in stack_sizes(chip).items() if size] == []
+    spilling = {name: size for name, size in stack_sizes(chip).items() if size}
+    # The warp that widens an e4m3 cache gains more from a load in flight than it loses by parking its counters.
+    for name, code in family(chip, "e4m3LNS0_5Width"):
+        assert spilling.pop(name, 0) <= 24 and "STL" not in code.partition("USETMAXREG.DEALLOC")[0], name
+    assert spilling == {}
 
 
 @each_chip

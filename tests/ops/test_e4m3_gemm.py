@@ -54,7 +54,7 @@ def test_every_kernel(shape, scaling, kind):
     operands, failures = operands_for(*product.operands[2:]), Failures()
     for config in *legal_configs(shallow=False), *tail_configs():
         if config.splits in (1, 3) and gemm_config.suits(config, shape[2], operands):
-            arguments = *product.operands, product.bias, product.gated, config.splits == 1, torch.bfloat16
+            arguments = *product.operands, product.bias, product.gated, config.splits == 1, torch.bfloat16, None
             failures.run(str(config), product.check_into, partial(run_scaled_gemm, *arguments, config=config), True)
     failures.assert_none()
 

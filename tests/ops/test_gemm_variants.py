@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from fastbackend.ops import gemm_config
-from fastbackend.ops.gemm_config import NOTHING, TOKENS, WEIGHTS, GemmConfig
+from fastbackend.ops.gemm_config import MULTICASTS, NOTHING, WEIGHTS, GemmConfig
 from fastbackend.ops.linear import run_gemm
 
 from .compare import Failures, name_of
@@ -18,12 +18,13 @@ pytestmark = [pytest.mark.gpu, pytest.mark.hopper]
 # (M, N, K), and whether the output's rows are 16-byte aligned.
 ONE_ELEMENT = (1, 1, 8), False
 FEWER_STEPS_THAN_SPLITS = (37, 203, 136), False
+FEWER_TOKENS_THAN_SHARERS = (3, 520, 200), True
 RING_WRAPS = (300, 523, 4168), True
 MORE_TILES_THAN_SMS = (1100, 6920, 200), True
 
 
 def legal_configs(shallow):
-    for (rows, tokens), splits, multicast in combinations(gemm_config.tiles(), range(1, 9), (NOTHING, TOKENS, WEIGHTS)):
+    for (rows, tokens), splits, multicast in combinations(gemm_config.tiles(), range(1, 9), MULTICASTS):
         depths = range(1, gemm_config.max_stages(rows, tokens, splits) + 1)
         configs = (GemmConfig(rows, tokens, splits, multicast, stages) for stages in depths)
         legal = [config for config in configs if gemm_config.problem(config) is None]
@@ -31,7 +32,7 @@ def legal_configs(shallow):
 
 
 def tail_configs():
-    for (rows, tokens), tail, multicast in combinations(gemm_config.tiles(), (64, 112), (NOTHING, WEIGHTS)):
+    for (rows, tokens), tail, multicast in combinations(gemm_config.tiles(), (64, 104), (NOTHING, WEIGHTS)):
         yield GemmConfig(rows, tokens, 1, multicast, gemm_config.max_stages(rows, tokens, 1), tail)
 
 
@@ -50,7 +51,11 @@ def check_all(case, kind, dtype, shallow=False, configs=None):
 
 
 @pytest.mark.parametrize("kind", ["bias", "gated"])
-@pytest.mark.parametrize("case", [ONE_ELEMENT, FEWER_STEPS_THAN_SPLITS, RING_WRAPS, MORE_TILES_THAN_SMS], ids=name_of)
+@pytest.mark.parametrize(
+    "case",
+    [ONE_ELEMENT, FEWER_STEPS_THAN_SPLITS, FEWER_TOKENS_THAN_SHARERS, RING_WRAPS, MORE_TILES_THAN_SMS],
+    ids=name_of,
+)
 def test_deepest_ring(case, kind):
     check_all(case, kind, torch.bfloat16)
 

@@ -1,5 +1,7 @@
 """FP8 checkpoints and caches through the plugin, against Transformers on the weights that they stand for."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 from fp8_formats import BY_CHANNEL, FORMATS, ROUNDING, SIZES, compressed, quantize_checkpoint
@@ -12,6 +14,7 @@ from vllm.platforms import current_platform
 from vllm.platforms.interface import DeviceCapability
 from vllm_engine import assert_matches_transformers, start
 
+from fastbackend.engines import e4m3
 from fastbackend.ops import reference
 
 
@@ -48,6 +51,14 @@ def test_checkpoint_matches_transformers(checkpoint, log_lines, name):
     assert_matches_transformers(worker, checkpoint.reference, ROUNDING)
 
 
+@pytest.mark.parametrize(("name", "apart"), [("static", False), ("dynamic", True)])
+def test_only_scales_that_depend_on_the_whole_row_need_a_launch_of_their_own(checkpoint, monkeypatch, name, apart):
+    worker, quantize = start(quantized(checkpoint, *FORMATS[name])), Mock(wraps=e4m3.quantize)
+    monkeypatch.setattr(e4m3, "quantize", quantize)
+    assert_matches_transformers(worker, checkpoint.reference, ROUNDING)
+    assert quantize.called == apart
+
+
 def test_fused_attention_keeps_its_biases(checkpoint, log_lines):
     worker = start(quantized(checkpoint, *FORMATS["dynamic"], attention_bias=True))
     assert "RMSNorm+quantize x4" in log_lines[0]
@@ -74,9 +85,10 @@ def test_without_fusion(checkpoint, monkeypatch):
     assert_matches_transformers(start(quantized(checkpoint, *FORMATS["dynamic"])), checkpoint.reference, ROUNDING)
 
 
-def test_inductor_adds_only_the_embedding(checkpoint):
+@pytest.mark.parametrize("name", ["fp8 blocks", "static"])
+def test_inductor_adds_only_the_embedding(checkpoint, name):
     metrics.reset()
-    worker = start_compiled(quantized(checkpoint, *FORMATS["fp8 blocks"]))
+    worker = start_compiled(quantized(checkpoint, *FORMATS[name]))
     assert_matches_transformers(worker, checkpoint.reference, ROUNDING)
     assert metrics.generated_kernel_count == 1
 

@@ -13,13 +13,19 @@ namespace fastbackend::attention {
 // half of `terms` the large one, since tensor cores drop the low bits of what they add to a large sum.
 // A row of Q is `scales` times the sum of its terms.
 template <class S>
-__device__ inline void split_queries(uint32_t tile, int warp, uint32_t (&terms)[S::kChannels / 16][4],
+__device__ inline void split_queries(uint32_t tile, int warp, int used_rows, uint32_t (&terms)[S::kChannels / 16][4],
                                      float (&scales)[2]) {
   constexpr int kParts = S::kChannels / 16;
   constexpr float kSmallestRow = 0x1p-40f;  // keeps the scale of a row of zeros positive
   const int lane = ptx::lane();
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
+    if (16 * warp + 8 * half >= used_rows) {
+      scales[half] = 1;
+#pragma unroll
+      for (auto& term : terms) term[half] = term[2 + half] = 0;
+      continue;
+    }
     const uint32_t row = tile + tile_row(warp, half) * kSlabRowBytes + 8 * (lane % 2);
     // Read twice, for want of registers.
     const auto part = [&](int i) {
@@ -51,6 +57,7 @@ __device__ inline void split_queries(uint32_t tile, int warp, uint32_t (&terms)[
 // banks.
 template <class S>
 __device__ void widen_values(Shared<S> shared) {
+  constexpr int kEightRows = 8 * kSlabRowBytes;
   const int key = ptx::lane() % 8, vector = ptx::lane() / 8;
   const uint32_t from = key * kSlabRowBytes + 16 * (vector ^ key), to = key * kSlabRowBytes + 16 * (2 * vector ^ key);
 
@@ -58,32 +65,32 @@ __device__ void widen_values(Shared<S> shared) {
   for (uint32_t item = 0, step = 0;; ++item) {
     const Ring items = shared.item_ring().after(item);
     items.wait_until_full("an item to widen");
-    const uint32_t end = step + ptx::uniform(shared.control.items[items.slot].steps);
-    if (step == end) return;
+    int steps = ptx::uniform(shared.control.items[items.slot].steps);
+    if (steps == 0) return;
     items.release();
 #pragma unroll 1
-    for (; step != end; ++step) {
+    for (; steps > 0; --steps, ++step) {
       const Ring loaded = shared.loaded_v_ring().after(step), widened = shared.v_ring().after(step);
       loaded.wait_until_full("V to widen");
       widened.wait_until_empty("an empty stage for widened V");
+      // Each load is issued before the stores of the one before, or the warp would spend half of its time waiting.
 #pragma unroll 1
-      for (int rows = 0; rows < S::kKeySlabBytes; rows += 8 * kSlabRowBytes) {
-        uint4 narrow[S::kSlabs];
+      for (int slab = 0; slab < S::kSlabs; ++slab) {
+        const uint32_t source = shared.loaded_v(loaded.slot) + (from ^ 64 * slab);
+        const uint32_t target = shared.v(widened.slot) + slab * S::kKeySlabBytes + to;
+        uint4 next = ptx::load_shared_16_bytes(source);
 #pragma unroll
-        for (int slab = 0; slab < S::kSlabs; ++slab) {
-          narrow[slab] = ptx::load_shared_16_bytes(shared.loaded_v(loaded.slot) + rows + (from ^ 64 * slab));
-        }
-#pragma unroll
-        for (int slab = 0; slab < S::kSlabs; ++slab) {
-          const uint32_t base = shared.v(widened.slot) + slab * S::kKeySlabBytes + rows;
-          ptx::store_shared(base + to, widen_e4m3(narrow[slab].x), widen_e4m3(narrow[slab].y));
-          ptx::store_shared(base + (to ^ 16), widen_e4m3(narrow[slab].z), widen_e4m3(narrow[slab].w));
+        for (int rows = 0; rows < S::kKeySlabBytes; rows += kEightRows) {
+          const uint4 narrow = next;
+          if (rows + kEightRows < S::kKeySlabBytes) next = ptx::load_shared_16_bytes(source + rows + kEightRows);
+          ptx::store_shared(target + rows, widen_e4m3(narrow.x), widen_e4m3(narrow.y));
+          ptx::store_shared((target ^ 16) + rows, widen_e4m3(narrow.z), widen_e4m3(narrow.w));
         }
       }
       ptx::fence_async_proxy();
+      widened.full().arrive();
       __syncwarp();
       loaded.release();
-      if (ptx::elect_one()) widened.full().arrive();
     }
   }
 }

@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(S::kThreads, S::kCtasPerSm) attention_kernel(c
   if (warp < 4 && ptx::elect_one()) {
     if (warp == 0) ptx::prefetch_map(params.q_token_map), shared.q_ring().init(S::kMathWarps), shared.hungry().init(1);
     if (warp == 1) ptx::prefetch_map(params.k_map), shared.k_ring().init(S::kMathWarps);
-    if (warp == 2) ptx::prefetch_map(params.v_map), shared.v_ring().init(S::kMathWarps);
+    if (warp == 2) ptx::prefetch_map(params.v_map), shared.v_ring().init(S::kMathWarps, S::kE4m3 ? 32 : 1);
     if (warp == 3) ptx::prefetch_map(params.q_tile_map), shared.item_ring().init(2 + S::kE4m3 + S::kMathWarps);
     if (S::kE4m3 && warp == 2) shared.loaded_v_ring().init(1);
     ptx::fence_barrier_init();

@@ -77,11 +77,14 @@ class Math {
     key_ = ptx::uniform(next.first_key);
     end_key_ = key_ + steps * S::kKeys;
     unmasked_end_ = ptx::uniform(lesser(next.seq_len, next.position + 1 + params_.mask.after) - S::kKeys + 1);
-    rows_[0] = rows_[1] = {};
+    // Rows past the item's hold junk. An infinite base is never raised, which keeps them off the softmax's slow path.
+    const int used_rows = ptx::uniform(next.tokens) * params_.packing.heads;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) rows_[half] = {tile_row(warp_, half) < used_rows ? -INFINITY : INFINITY};
 
     queries_.wait_until_full("Q");
     if constexpr (S::kE4m3) {
-      split_queries<S>(shared_.q(), warp_, query_, row_scales_);
+      split_queries<S>(shared_.q(), warp_, used_rows, query_, row_scales_);
       const float factor = shared_.control.k_scale * (params_.to_tanh != 0.0f ? params_.to_tanh : params_.to_log2);
       row_scales_[0] *= factor, row_scales_[1] *= factor;
     } else if constexpr (S::kQInRegisters) {

@@ -22,25 +22,31 @@ __device__ inline void transpose_in_quad(uint32_t (&words)[4]) {
 }
 
 // `half` picks one of the thread's two rows. A quad stores 64 contiguous bytes at a time.
-template <class S>
+template <class S, class Out>
 __device__ inline void store_row(const Params& params, const float (&values)[S::kChannels / 2], int half, OutputRow row,
-                                 SoftmaxRow softmax) {
-  using Element = typename S::Element;
-  const int column = 8 * (ptx::lane() % 4);
-  const float scale = row.conclude(params, softmax, column == 0);
-  Element* to = row.address<Element>(params) + column;
+                                 float scale) {
+  constexpr int kVector = 16 / sizeof(Out);
+  const int column = kVector * (ptx::lane() % 4);
+  Out* to = row.address<Out>(params) + column;
 #pragma unroll
-  for (int base = 0; base < S::kChannels; base += 32) {
+  for (int base = 0; base < S::kChannels; base += 4 * kVector) {
     uint32_t words[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const float* pair = values + base / 2 + 4 * i + 2 * half;
-      words[i] = pack<Element>(pair[0] * scale, pair[1] * scale);
+      const float* pair = values + (base + kVector * i) / 2 + 2 * half;
+      if constexpr (std::is_same_v<Out, E4m3>) {
+        words[i] = pack_e4m3(scale * float4{pair[0], pair[1], pair[4], pair[5]});
+      } else {
+        words[i] = pack<Out>(pair[0] * scale, pair[1] * scale);
+      }
     }
     transpose_in_quad(words);
-    if (row.exists && base + column < params.head_size) {
-      __stcs(reinterpret_cast<uint4*>(to + base), uint4{words[0], words[1], words[2], words[3]});
+    uint4 vector = {words[0], words[1], words[2], words[3]};
+    if constexpr (std::is_same_v<Out, E4m3>) {  // each word holds two of the first eight channels, then two of the next
+      vector = {__byte_perm(words[0], words[1], 0x5410), __byte_perm(words[2], words[3], 0x5410),
+                __byte_perm(words[0], words[1], 0x7632), __byte_perm(words[2], words[3], 0x7632)};
     }
+    if (row.exists && base + column < params.head_size) __stcs(reinterpret_cast<uint4*>(to + base), vector);
   }
 }
 
@@ -64,16 +70,18 @@ __device__ inline void finish_item(const Params& params, const Item& item, const
                                    const SoftmaxRow (&softmax)[2], int warp) {
   const int warpgroup = warp / 4, used_rows = item.tokens * params.packing.heads;
   const bool whole = item.pieces == 1;
-  if (16 * warp < used_rows) {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int row = tile_row(warp, half);
-      const SoftmaxRow total{softmax[half].base, quad_sum(softmax[half].sum)};
-      if (whole) {
-        store_row<S>(params, values, half, OutputRow(params, item, row), total);
-      } else if (row < used_rows) {
-        store_partial_row<S>(params, values, half, (item.first_partial + item.piece) * S::kRows + row, total);
-      }
+  for (int half = 0; half < 2; ++half) {
+    if (16 * warp + 8 * half >= used_rows) break;
+    const int row = tile_row(warp, half);
+    const SoftmaxRow total{softmax[half].base, quad_sum(softmax[half].sum)};
+    if (whole) {
+      const OutputRow place(params, item, row);
+      const float scale = place.conclude(params, total, ptx::lane() % 4 == 0);
+      params.out_scale ? store_row<S, E4m3>(params, values, half, place, scale)
+                       : store_row<S, typename S::Element>(params, values, half, place, scale);
+    } else if (row < used_rows) {
+      store_partial_row<S>(params, values, half, (item.first_partial + item.piece) * S::kRows + row, total);
     }
   }
   const int rows = lesser(64, used_rows - 64 * warpgroup);

@@ -86,7 +86,7 @@ template <int kTokens, bool kWeights>
 __device__ void load(const Params& params, const Pair& pair) {
   constexpr Layout kLayout{kTokens};
   constexpr int kBytes = kWeights ? kLayout.tile().weight_bytes() : kLayout.token_bytes();
-  const CUtensorMap& map = kWeights ? params.weight_map : params.x_maps[0];
+  const CUtensorMap& map = kWeights ? params.weight_map : params.x_map;
   const auto policy = ptx::CachePolicy::for_data(kWeights && params.order.token_units <= 2);
   Ring ring = pair.stage_ring();
 
@@ -141,12 +141,12 @@ __device__ void multiply(const Params& params, const Pair& pair, uint32_t tmem) 
   });
 }
 
-template <class Element, int kTokens>
+template <int kTokens>
 __device__ void store(const Params& params, const Pair& pair, uint32_t tmem, int warp) {
   constexpr Layout kLayout{kTokens};
   // Two warps reach the same 32 lanes, and take 16 each. The epilogues number warps by their rows.
   const int part = 2 * (warp % 4) + warp / 4;
-  TileStore<Element, kRows, kTokens> output{pair.shared + kLayout.staging()};
+  TileStore<kRows, kTokens> output{pair.shared + kLayout.staging()};
   Ring ring = pair.sum_ring();
 
   ptx::wait_for_previous_kernel();
@@ -163,10 +163,10 @@ __device__ void store(const Params& params, const Pair& pair, uint32_t tmem, int
     ring.advance();
 
     if (params.reduces) {
-      reduce_tile<Element, kRows, kTokens>(params, sums, pair.shared, origin, part, pair.split, pair.member);
+      reduce_tile<kRows, kTokens>(params, sums, pair.shared, origin, part, pair.split, pair.member);
     } else {
-      params.gated ? output.template store<true>(params, sums, origin, part)
-                   : output.template store<false>(params, sums, origin, part);
+      params.gated ? output.template store<Output::kGated>(params, sums, origin, kTokens, part)
+                   : output.template store<Output::kPlain>(params, sums, origin, kTokens, part);
     }
   });
   ptx::wait_for_tma_stores();
@@ -181,7 +181,7 @@ __global__ void __launch_bounds__(32 * kWarps, 1) gemm_kernel(const __grid_const
 
   if (warp >= kWeightWarp && ptx::elect_one()) {
     if (warp == kWeightWarp) ptx::prefetch_map(params.weight_map), pair.sum_ring().init(2 * kStoreWarps);
-    if (warp == kTokenWarp) ptx::prefetch_map(params.x_maps[0]), pair.ticket_ring().init(2 * (kStoreWarps + 2) + 1);
+    if (warp == kTokenWarp) ptx::prefetch_map(params.x_map), pair.ticket_ring().init(2 * (kStoreWarps + 2) + 1);
     for (int slot = 0; warp == kMultiplyWarp && slot < pair.stages; ++slot) pair.stage_ring().init_slot(slot, 2, 1);
     ptx::fence_barrier_init();
   }
@@ -193,7 +193,7 @@ __global__ void __launch_bounds__(32 * kWarps, 1) gemm_kernel(const __grid_const
   const uint32_t tmem = pair.control.tmem;
 
   if (warp < kStoreWarps) {
-    store<Element, kTokens>(params, pair, tmem, warp);
+    store<kTokens>(params, pair, tmem, warp);
   } else {
     if (warp == kWeightWarp) load<kTokens, true>(params, pair);
     if (warp == kTokenWarp) load<kTokens, false>(params, pair);

@@ -61,7 +61,7 @@ inline Config choose_config(int m, int n, int k, int sms) {
   }
   const int64_t ctas = int64_t{2} * ceil_div(n, 2 * kRows) * passes;
   const int most = lesser(kMaxCluster / 2, ceil_div(k, kSlabColumns) / kLeastSteps);
-  return {{kRows, tokens}, greater(1, lesser<int>(sms / ctas, most)), Multicast::kTokens, Layout{tokens}.stages()};
+  return {{kRows, tokens}, greater(1, lesser<int>(sms / ctas, most)), kSharesTokens, Layout{tokens}.stages()};
 }
 
 }  // namespace fastbackend::gemm::sm100

@@ -1,4 +1,4 @@
-"""Cuts a Llama-style decoder layer down to eight kernels (ten in FP8), by replacing the `forward` of its modules.
+"""Cuts a Llama-style decoder layer down to eight kernels (up to ten in FP8), by replacing the `forward` of its modules.
 
 The modules, their parameters and their names stay SGLang's, so loading, reloading and sharding are untouched.
 """
@@ -120,5 +120,6 @@ def _attention_forward(
 
 def _mlp_forward(self: Any, x: Any, forward_batch: Any = None) -> Tensor:
     if is_fp8(self.gate_up_proj):
-        return self.down_proj(operands(self.gate_up_proj).gated_linear(activations(x)))[0]
+        reader = operands(self.down_proj) if is_fp8(self.down_proj) else None
+        return self.down_proj(operands(self.gate_up_proj).gated_linear(activations(x), reader))[0]
     return self.down_proj(gated_linear(x.contiguous(), self.gate_up_proj.weight, constant_weight=True))[0]

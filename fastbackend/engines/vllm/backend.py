@@ -133,6 +133,7 @@ class Impl(AttentionImpl):
             plan=step.plans[self.shape],
             out=rows,
             max_query_len=step.max_query_len,
+            out_scale=output_scale,
             **self.cache_scales(layer),
         )
         return output

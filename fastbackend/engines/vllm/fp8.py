@@ -65,6 +65,11 @@ def kernel_of(layer: object) -> Kernel | None:
     return getattr(layer, "fastbackend_kernel", None)
 
 
+def operands_of(layer: object) -> E4m3Linear | None:
+    kernel = kernel_of(layer)
+    return kernel.operands(layer) if kernel else None
+
+
 def _scheme_objection(config: Any) -> str | None:
     x, weight = config.activation_quant_key, config.weight_quant_key
     plain = all(key.dtype == torch.float8_e4m3fn and key.scale.dtype == torch.float32 for key in (x, weight))

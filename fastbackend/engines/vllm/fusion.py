@@ -1,11 +1,13 @@
-"""Cuts a Llama-style decoder layer down to eight kernels (ten in FP8), by replacing the `forward` of its modules.
+"""Cuts a Llama-style decoder layer down to eight kernels, by replacing the `forward` of its modules.
 
+FP8 layers that scale their input by token or block need two more, which quantize for the O and down projections.
 The modules, their parameters and their names stay vLLM's, so loading, reloading and sharding are untouched.
 """
 
 from types import MethodType
 from typing import Any
 
+import torch
 import vllm
 from torch import Tensor, nn
 from vllm.config import VllmConfig
@@ -19,7 +21,7 @@ from fastbackend.engines.modules import forward_is, mlp_objection, residual_norm
 from fastbackend.engines.report import Report
 from fastbackend.engines.support import norm_objection, rope_objection, version_objection
 from fastbackend.engines.vllm.backend import Backend
-from fastbackend.engines.vllm.fp8 import kernel_of, method_objection
+from fastbackend.engines.vllm.fp8 import kernel_of, method_objection, operands_of
 from fastbackend.engines.vllm.linear import LinearMethod, is_ours
 from fastbackend.engines.vllm.rope_attention import rope_attention, split_graph_like_attention
 
@@ -114,13 +116,16 @@ def _attention_forward(self: Any, positions: Tensor, hidden_states: Any) -> Tens
     else:
         qkv, _ = self.qkv_proj(hidden_states)
     qkv = qkv.view(-1, self.num_heads + 2 * self.num_kv_heads, self.head_dim)
+    reader = operands_of(self.o_proj)
+    out_scale = reader.input_scale if reader else None
+    dtype = qkv.dtype if out_scale is None else torch.float8_e4m3fn
     # A piecewise graph reads this at a fixed address, so it must come from the graph before and not from the op.
-    out = qkv.new_empty((qkv.shape[0], self.num_heads, self.head_dim))
-    rope_attention(qkv, positions, self.rotary_emb.cos_sin_cache, out, self.attn.layer_name)
+    out = qkv.new_empty((qkv.shape[0], self.num_heads, self.head_dim), dtype=dtype)
+    rope_attention(qkv, positions, self.rotary_emb.cos_sin_cache, out, out_scale, self.attn.layer_name)
     return self.o_proj(out.view(-1, self.q_size))[0]
 
 
 def _mlp_forward(self: Any, x: Any) -> Tensor:
-    if kernel := kernel_of(self.gate_up_proj):
-        return self.down_proj(kernel.operands(self.gate_up_proj).gated_linear(x))[0]
+    if gate_up := operands_of(self.gate_up_proj):
+        return self.down_proj(gate_up.gated_linear(x, operands_of(self.down_proj)))[0]
     return self.down_proj(gated_linear(x.contiguous(), self.gate_up_proj.weight, constant_weight=True))[0]

@@ -40,7 +40,7 @@ void launch_kernel(const void* kernel, std::atomic<uint64_t>&, Grid grid, const 
   std::memcpy(recording->params, params, recording->params_bytes);
 }
 
-template <class Input, class Element>
+template <bool kE4m3>
 void gemm::launch_sm90(const Params&, Queue) {}
 template <class Element, class Stored>
 void attention::launch_sm90(const Params&, Width, Queue) {}

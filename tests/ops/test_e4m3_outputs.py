@@ -1,0 +1,84 @@
+"""Kernels that quantize what they produce, given `out_scale`."""
+
+from functools import partial
+
+import pytest
+import torch
+
+import fastbackend
+from fastbackend.ops import gemm_config
+from fastbackend.ops.gemm_config import NOTHING, Operands
+from fastbackend.ops.scaled_linear import run_scaled_gemm
+
+from .batches import Batch, hints
+from .compare import DTYPES, Expected, Failures, name_of
+from .memory import E4M3, assert_padding_untouched, padded
+from .products import ScaledProduct
+from .test_attention import where  # noqa: F401
+from .test_gemm_variants import legal_configs
+
+pytestmark = [pytest.mark.usefixtures("poisoned_outputs"), pytest.mark.hopper]
+
+SCALE = 0.003  # small enough for some results to saturate
+
+
+def check_quantized(got, wide):
+    """Allows the error of the 16-bit result `wide`, and half a step of e4m3."""
+    __tracebackhide__ = True
+    assert got.dtype == E4M3
+    exact = (wide.exact / SCALE).clamp(-448, 448)
+    expected = Expected(exact, exact.float())
+    expected.bound = wide.bound / SCALE + exact.abs() / 16 + 2**-10
+    expected.check(got.float())
+    assert exact.abs().max() == 448
+
+
+@pytest.mark.parametrize("scaling", ["row", "block"])
+def test_gated_product(device, scaling):
+    product = ScaledProduct(device, (37, 336, 400), (scaling, scaling), "gated")
+    check_quantized(fastbackend.scaled_gated_linear(*product.operands, out_scale=SCALE), product.expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(5, 208, 272), (1100, 3472, 400)], ids=name_of)
+def test_every_gemm_kernel(shape):
+    product, failures = ScaledProduct("cuda", shape, ("row", "row"), "gated"), Failures()
+    run = partial(run_scaled_gemm, *product.operands, None, True, True, E4M3, out_scale=torch.tensor(SCALE).cuda())
+
+    def check(config):
+        out = run(out=padded(shape[:2], E4M3, "cuda", gap=16), config=config)
+        check_quantized(out, product.expected)
+        assert_padding_untouched(out)
+
+    for config in legal_configs(shallow=False):
+        if config.splits < 3 and config.multicast == NOTHING and gemm_config.suits(config, shape[2], Operands.E4M3):
+            failures.run(str(config), check, config)
+    failures.assert_none()
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=name_of)
+@pytest.mark.parametrize(
+    ("size", "cache"), [(64, None), (80, E4M3), (128, None), (128, E4M3), (256, None)], ids=name_of
+)
+def test_attention(where, size, cache, dtype):  # noqa: F811
+    batch = Batch(*where, heads=(6, 2), size=size, dtype=dtype, cache_dtype=cache, padding=2)
+    expected, _ = batch.expected()
+    check_quantized(batch.run(out_scale=SCALE)[0], expected)
+    for hint in hints(batch.device):
+        out = padded((len(batch.q), 6 * size), E4M3, batch.device, gap=16).unflatten(1, (6, size))
+        batch.run(out=out, out_scale=SCALE, max_query_len=hint)
+        check_quantized(out, expected)
+        assert_padding_untouched(out)
+
+
+def test_outputs_that_cannot_be_quantized_are_refused(device):
+    product = ScaledProduct(device, (2, 24, 64), ("row", "row"), "gated")
+    with pytest.raises(ValueError, match=r"out_scale needs .* a multiple of 16 columns, got 24"):
+        fastbackend.scaled_gated_linear(*product.operands, out_scale=1.0)
+    with pytest.raises(ValueError, match="multiple of 16 with out_scale, got 72"):
+        Batch(device, [(1, 5)], size=72).run(out_scale=1.0)
+    batch = Batch(device, [(1, 5)])
+    with pytest.raises(ValueError, match=r"out must .*e4m3"):
+        batch.run(out=torch.empty_like(batch.q), out_scale=1.0)
+    with pytest.raises(ValueError, match="out_scale must have one element, got 2"):
+        batch.run(out_scale=torch.ones(2, device=device))
