@@ -19,6 +19,8 @@ from fastbackend.bench.engines.process import ChildError
 # SGLang ignores Mistral's window, so that stock itself would fail there.
 RANDOM_CASES = {"vllm": list(CONFIGS), "sglang": ["llama", "qwen2.5", "qwen3", "gemma2"]}[ENGINE]
 PLAIN_CASES = ["smollm2", *RANDOM_CASES]
+# SmolLM2 goes first: its 30 layers take longest to compile.
+START_ORDER = ["smollm2", "ngram", "lora", "invariant", *FP8_CASES, *RANDOM_CASES]
 
 
 def on_vllm(case):
@@ -34,8 +36,7 @@ class SmallEngines:
         self._pool = ThreadPool(len(os.sched_getaffinity(0)) * 5 // 4)
         if server:
             self._jobs["server"] = self._pool.apply_async(serve_and_chat, [output])
-        # SmolLM2 goes first: it needs no checkpoint, and its 30 layers take longest to compile.
-        for case in (case for case in ["ngram", "lora", "invariant", *FP8_CASES, *PLAIN_CASES] if case in cases):
+        for case in (case for case in START_ORDER if case in cases):
             scenarios, arguments, variables = PLAIN_SCENARIOS, {"model": SMOLLM2}, {}
             self._locations[case] = SMOLLM2
             if case == "ngram":

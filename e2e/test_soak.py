@@ -1,6 +1,6 @@
 """Five minutes of mixed traffic on `vllm serve`, with cancellations and a cache too small for it.
 
-Runs only when named: `pytest e2e/test_soak.py -rP`.
+Runs only when named: `pytest e2e/test_soak.py -s`.
 """
 
 import json
