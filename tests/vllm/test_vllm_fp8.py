@@ -65,6 +65,20 @@ def test_fused_attention_keeps_its_biases(checkpoint, log_lines):
     assert_matches_transformers(worker, checkpoint.reference, ROUNDING)
 
 
+@pytest.mark.parametrize("name", ["static", "dynamic"])
+@pytest.mark.parametrize(("model_type", "quantizing_norms"), [("mistral", 4), ("qwen3", 2)])
+def test_other_architectures(checkpoint, log_lines, model_type, quantizing_norms, name):
+    worker = start(quantized(checkpoint, *FORMATS[name], model_type=model_type))
+    assert f"RMSNorm+quantize x{quantizing_norms}" in log_lines[0]
+    assert_matches_transformers(worker, checkpoint.reference, ROUNDING)
+
+
+def test_a_norm_whose_output_is_scaled_does_not_quantize(checkpoint, log_lines):
+    adaptive = dict(model_type="mistral", ada_rms_norm_t_cond=True, ada_rms_norm_t_cond_dim=32)
+    start(quantized(checkpoint, *FORMATS["dynamic"], **adaptive), load_format="dummy")
+    assert "gate/up+SiLU x2, RMSNorm+quantize x2" in log_lines[0]
+
+
 def test_weights_quantized_while_loading(checkpoint, log_lines):
     folder = checkpoint(**SIZES)
     # Weights of the size that `quantize_checkpoint` gives, which e4m3 holds exactly. Merged projections share a scale.

@@ -30,7 +30,12 @@ _MODELS = "vllm.model_executor.models"
 _ATTENTIONS = ("llama.LlamaAttention", "mistral.MistralAttention", "qwen2.Qwen2Attention")
 _MLPS = ("llama.LlamaMLP", "mistral.MistralMLP", "qwen2.Qwen2MLP", "qwen3.Qwen3MLP")
 # And those that hand a norm's output to attention or the MLP and to nothing else.
-_LAYERS = ("llama.LlamaDecoderLayer", "qwen2.Qwen2DecoderLayer", "qwen3.Qwen3DecoderLayer")
+_LAYERS = (
+    "llama.LlamaDecoderLayer",
+    "mistral.MistralDecoderLayer",
+    "qwen2.Qwen2DecoderLayer",
+    "qwen3.Qwen3DecoderLayer",
+)
 
 
 def fusion_objection(config: VllmConfig) -> str | None:
@@ -61,7 +66,8 @@ def fuse(modules: list[nn.Module], config: VllmConfig, objection: str | None, re
         gate_up = layer.mlp.gate_up_proj
         if report.decide("gate/up+SiLU", mlp_objection(layer.mlp, LinearMethod, SiluAndMul, is_ours(gate_up))):
             layer.mlp.forward = MethodType(_mlp_forward, layer.mlp)
-            readers["post_attention_layernorm"] = gate_up
+            if getattr(layer, "ada_rms_norm_t_cond", None) is None:  # Mistral's option to scale the norm's output
+                readers["post_attention_layernorm"] = gate_up
         for name, reader in readers.items() if forward_is(layer, _MODELS, _LAYERS) else ():
             norm = getattr(layer, name)
             if norm in norms and kernel_of(reader) and report.decide("RMSNorm+quantize", None):
