@@ -8,6 +8,8 @@ from safetensors.torch import load_file, save_file
 SIZES = dict(hidden_size=256, intermediate_size=384, head_dim=128, num_attention_heads=2, num_key_value_heads=1)
 # A wrong or missing scale gives several times this much, as a share of the logits' spread.
 ROUNDING = 0.25
+# Far apart, so that quantizing for another projection than the one that reads shows.
+INPUT_SCALES = dict(q_proj=0.025, k_proj=0.025, v_proj=0.025, o_proj=0.06, gate_proj=0.15, up_proj=0.15, down_proj=0.4)
 
 
 def compressed(weights, activations):
@@ -53,7 +55,7 @@ def quantize_checkpoint(folder, reference, config, scale_name, extent, static):
         tensors[name] = values.view(weight.shape)
         tensors[name.replace("weight", scale_name)] = scale[:, 0, :, 0] if extent != (-1, -1) else scale.view(())
         if static:
-            tensors[name.replace("weight", "input_scale")] = torch.tensor([0.05])
+            tensors[name.replace("weight", "input_scale")] = torch.tensor([INPUT_SCALES[name.split(".")[-2]]])
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     settings = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(settings | {"quantization_config": config}))

@@ -41,7 +41,8 @@ def test_checkpoint_matches_transformers(checkpoint, cpu_environment, name, mode
         assert start_up_line(engine) == ALL_TAKEN
         check(engine, reference)
         launched = engine.call("describe")["launches"]
-    assert launched["scaled_gemm"] == 2 * launched["quantize"]
+    # Of a layer's four products, O needs a launch to quantize its input, and so does down unless its scale is fixed.
+    assert launched["scaled_gemm"] == (4 if name == "static" else 2) * launched["quantize"]
 
 
 def test_fp8_cache_with_the_checkpoints_scales(checkpoint, cpu_environment):
