@@ -55,6 +55,7 @@ add_library(fastbackend MODULE
   csrc/bindings/attention.cc
   csrc/bindings/fused.cc
   csrc/bindings/gemm.cc
+  csrc/bindings/gemm_configs.cc
   csrc/common/launch.cc
   csrc/fused/quantize.cu
   csrc/fused/rms_norm.cu

@@ -21,9 +21,7 @@ GROUPS = {
 }  # fmt: skip
 
 
-def attention_cases(
-    names: Iterable[str] = GROUPS, heads: int = 32, kv_heads: int = 8, head_size: int = 128
-) -> list[AttentionCase]:
+def attention_cases(names: Iterable[str], heads: int, kv_heads: int, head_size: int) -> list[AttentionCase]:
     """Each name is one of `GROUPS`, or a batch as `AttentionCase.parse` reads it."""
     batches = dict.fromkeys(batch for name in names for batch in GROUPS.get(name, [name]))
     return [AttentionCase.parse(batch, heads, kv_heads, head_size) for batch in batches]

@@ -1,6 +1,6 @@
 """Loads the compiled library and registers its entry points as torch custom ops."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 from functools import cache
 from importlib.resources import files
@@ -13,10 +13,8 @@ from torch._C import _len_torch_dispatch_stack
 from torch.compiler import is_compiling
 from torch.nn import Parameter
 
-COMPUTE_CAPABILITY = (9, 0)
-
 _ops = torch.library.Library("fastbackend", "DEF")
-_launches: Counter[str] = Counter()
+_launches: defaultdict[str, int] = defaultdict(int)
 _last_launch = ""
 
 

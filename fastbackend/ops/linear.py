@@ -1,48 +1,16 @@
 """`linear` and `gated_linear`."""
 
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Size, Tensor
 
-from fastbackend.ops import reference, tuning
-from fastbackend.ops.chips import HOPPER
-from fastbackend.ops.gemm_config import NOTHING, GemmConfig, Operands, deepened, ranked, suits, sums_in_order
+from fastbackend.ops import reference
+from fastbackend.ops.gemm_choice import best_configs
+from fastbackend.ops.gemm_config import GemmConfig, Operands
 from fastbackend.ops.invariance import is_batch_invariant
 from fastbackend.ops.library import define_op, last_launch, launch
-
-# CPU tensors need only pass the library's checks, and on Blackwell the library chooses for itself.
-_ANY_CONFIG = GemmConfig(128, 128, 1, NOTHING, 4)
-
-
-@cache
-def _likeliest_config(m: int, n: int, k: int, sm_count: int, operands: Operands, invariant: bool) -> GemmConfig:
-    configs = ranked(m, n, k, sm_count, operands)
-    return next(config for config in configs if not invariant or sums_in_order(config, k, operands))
-
-
-def _best_configs(
-    m: int, n: int, k: int, gated: bool, operands: Operands, device: int, invariant: bool
-) -> tuple[GemmConfig, GemmConfig]:
-    """The config to use after another GEMM, and the one to use after anything else.
-
-    Behind a GEMM, half an SM lets the two overlap. Behind a norm or attention the memory bus is idle for longer, and
-    the more weights that arrive meanwhile the better.
-    """
-    if device < 0 or min(m, n, k) == 0:
-        return _ANY_CONFIG, _ANY_CONFIG
-    if torch.cuda.get_device_capability(device) != HOPPER:
-        if invariant:
-            raise ValueError("x must be on a GPU of compute capability 9.0 while set_batch_invariant is on")
-        return _ANY_CONFIG, _ANY_CONFIG
-    gpu = torch.cuda.get_device_properties(device)
-    # Tiles are multiples of 8 tokens, so the cost model need not run again for the sizes in between.
-    sm_count, rounded = gpu.multi_processor_count, -(-m // 8) * 8
-    config = tuning.lookup(gpu.name, m, n, k, gated, operands != Operands.SIXTEEN_BITS)
-    if config is None or not (sums_in_order if invariant else suits)(config, k, operands):
-        config = _likeliest_config(rounded, n, k, sm_count, operands, invariant)
-    return config, deepened(config, m, n, operands.words(k), sm_count)
 
 
 def output_shape(x_shape: Size, weight_shape: Size, gated: bool) -> tuple[int, ...]:
@@ -58,7 +26,7 @@ def _shape_and_configs(
     """Together, so that a repeated call costs the host one lookup."""
     shape = output_shape(x_shape, weight_shape, gated)
     n, k = weight_shape
-    return shape, _best_configs(x_shape[:-1].numel(), n, k, gated, operands, device, invariant)
+    return shape, best_configs(x_shape[:-1].numel(), n, k, gated, operands, device, invariant)
 
 
 def _as_matrices(x: Tensor, out: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
