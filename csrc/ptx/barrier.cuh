@@ -64,7 +64,7 @@ struct Barrier {
     while (!try_wait(parity)) {
       // Every stuck role reports before the first one traps.
       const long long waited = clock64() - start;
-      if (waited > kPatience && !reported && threadIdx.x % 32 == 0 && blockIdx.x < 4) {
+      if (waited > kPatience && !reported && threadIdx.x % 32 == 0) {
         printf("fastbackend: CTA %d warp %d is stuck waiting for %s\n", blockIdx.x, threadIdx.x / 32, name);
         reported = true;
       }
