@@ -3,7 +3,7 @@ import os
 from pathlib import Path
 
 import pytest
-import torch
+from random_model import save_random_model
 
 _PLUGIN = Path(__file__).with_name("cpu_hopper")
 
@@ -39,21 +39,9 @@ def cpu_environment():
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     """Saves a two-layer model with random weights, and returns its folder and the model in fp32."""
-    import transformers
 
     def save(model_type="llama", **changes):
-        sizes = dict(hidden_size=128, intermediate_size=192, num_hidden_layers=2, vocab_size=256, head_dim=32)
-        sizes |= dict(num_attention_heads=4, num_key_value_heads=2, max_position_embeddings=512)
-        tokens = dict(bos_token_id=0, eos_token_id=0, pad_token_id=0)
-        torch.manual_seed(0)
-        config = transformers.AutoConfig.for_model(model_type, **sizes | tokens | changes)
-        model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
-        for name, weight in model.named_parameters():
-            # Large enough that attention is far from uniform, and that every norm weight and bias matters.
-            noise = torch.randn_like(weight) * (0.1 if weight.dim() == 2 else 0.3)
-            weight.data = (noise + weight.data * ("norm" in name)).half().float()
         folder = tmp_path_factory.mktemp(model_type)
-        model.save_pretrained(folder)
-        return folder, model
+        return folder, save_random_model(folder, model_type, **changes)
 
     return save

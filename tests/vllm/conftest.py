@@ -2,7 +2,7 @@ import importlib.metadata
 import logging
 
 import pytest
-import torch
+from random_model import save_random_model
 from vllm_platform import present_cpu_as_hopper
 
 
@@ -57,20 +57,9 @@ def log_lines(vllm_process, monkeypatch, caplog):
 @pytest.fixture
 def checkpoint(tmp_path):
     """Saves a two-layer model with random weights, and returns its folder. `.reference` is the model in fp32."""
-    import transformers
 
     def save(model_type="llama", **changes):
-        sizes = dict(hidden_size=128, intermediate_size=192, num_hidden_layers=2, vocab_size=256, head_dim=32)
-        sizes |= dict(num_attention_heads=4, num_key_value_heads=2, max_position_embeddings=256)
-        tokens = dict(bos_token_id=0, eos_token_id=0, pad_token_id=0)
-        torch.manual_seed(0)
-        config = transformers.AutoConfig.for_model(model_type, **sizes | tokens | changes)
-        save.reference = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
-        for name, weight in save.reference.named_parameters():
-            # Large enough that attention is far from uniform, and that every norm weight and bias matters.
-            noise = torch.randn_like(weight) * (0.1 if weight.dim() == 2 else 0.3)
-            weight.data = (noise + weight.data * ("norm" in name)).half().float()
-        save.reference.save_pretrained(tmp_path / model_type)
+        save.reference = save_random_model(tmp_path / model_type, model_type, **changes)
         return tmp_path / model_type
 
     return save

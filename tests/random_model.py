@@ -1,0 +1,21 @@
+"""The small models that both engines' tests load."""
+
+import torch
+
+
+def save_random_model(folder, model_type, **changes):
+    """Saves a two-layer model with random weights, and returns it in fp32."""
+    import transformers
+
+    sizes = dict(hidden_size=128, intermediate_size=192, num_hidden_layers=2, vocab_size=256, head_dim=32)
+    sizes |= dict(num_attention_heads=4, num_key_value_heads=2, max_position_embeddings=512)
+    tokens = dict(bos_token_id=0, eos_token_id=0, pad_token_id=0)
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(model_type, **sizes | tokens | changes)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    for name, weight in model.named_parameters():
+        # Large enough that attention is far from uniform, and that every norm weight and bias matters.
+        noise = torch.randn_like(weight) * (0.1 if weight.dim() == 2 else 0.3)
+        weight.data = (noise + weight.data * ("norm" in name)).half().float()
+    model.save_pretrained(folder)
+    return model
