@@ -2,6 +2,15 @@
 
 import torch
 
+LLAMA3_ROPE = dict(
+    rope_type="llama3",
+    rope_theta=500.0,
+    factor=8.0,
+    low_freq_factor=1.0,
+    high_freq_factor=4.0,
+    original_max_position_embeddings=32,
+)
+
 
 def save_random_model(folder, model_type, **changes):
     """Saves a two-layer model with random weights, and returns it in fp32."""

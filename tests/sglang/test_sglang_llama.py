@@ -1,19 +1,12 @@
 """A Llama in SGLang's own scheduler and graph runners, with the overlap scheduler and mixed batches on."""
 
 import pytest
+from random_model import LLAMA3_ROPE
 from sglang_engine import CHUNK, assert_matches_transformers, running, start_up_line, texts
 
 from fastbackend.bench.engines.trace import graph_replays
 from fastbackend.bench.engines.workloads import Workload
 
-LLAMA3_ROPE = dict(
-    rope_type="llama3",
-    rope_theta=500.0,
-    factor=8.0,
-    low_freq_factor=1.0,
-    high_freq_factor=4.0,
-    original_max_position_embeddings=32,
-)
 ATTENTION = "fastbackend::paged_attention"
 
 

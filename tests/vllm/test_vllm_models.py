@@ -6,16 +6,9 @@ import weakref
 import pytest
 import torch
 import vllm
+from random_model import LLAMA3_ROPE
 from vllm_engine import assert_matches_transformers, start
 
-LLAMA3_ROPE = dict(
-    rope_type="llama3",
-    rope_theta=500.0,
-    factor=8.0,
-    low_freq_factor=1.0,
-    high_freq_factor=4.0,
-    original_max_position_embeddings=32,
-)
 ALTERNATING = dict(sliding_window=9, layer_types=["sliding_attention", "full_attention"], query_pre_attn_scalar=20)
 ALL_FUSED = "add+RMSNorm x5, RoPE+KV write x2, gate/up+SiLU x2. Left to stock: nothing."
 NOT_FUSED = "Left to stock: fusion x1 (no Llama-style decoder layers)."
