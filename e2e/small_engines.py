@@ -8,7 +8,7 @@ import torch
 from chat_server import serve_and_chat
 from checkpoints import CONFIGS, write_checkpoint
 from environment import ENGINE, SMOLLM2
-from fp8_checkpoints import FP8_CASES, fp8_arguments
+from fp8_checkpoints import FP8_CASES, write_fp8
 from fp32_reference import load_reference, position_errors
 from lora_adapter import write_adapter
 from scenarios import NGRAM_ARGUMENTS, PLAIN_SCENARIOS, alone_and_among_others, run_scenarios, speculative_decode
@@ -46,7 +46,7 @@ class SmallEngines:
             elif case == "invariant":
                 scenarios, variables = [alone_and_among_others], {"VLLM_BATCH_INVARIANT": "1"}
             elif case in FP8_CASES:
-                arguments = fp8_arguments(case, checkpoints / case)
+                arguments, self._locations[case] = write_fp8(case, checkpoints / case, device)
             elif case in CONFIGS:
                 self._locations[case] = str(checkpoints / case)
                 arguments = {"model": self._locations[case], "skip_tokenizer_init": True}
