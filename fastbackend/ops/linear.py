@@ -1,10 +1,12 @@
 """`linear` and `gated_linear`."""
 
 from functools import lru_cache
+from math import prod
 from typing import Any
 
 import torch
 from torch import Size, Tensor
+from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
 
 from fastbackend.ops import reference
 from fastbackend.ops.gemm_choice import best_configs
@@ -20,13 +22,14 @@ def output_shape(x_shape: Size, weight_shape: Size, gated: bool) -> tuple[int, .
 
 
 @lru_cache(maxsize=1 << 16)
-def _shape_and_configs(
+def _layout_and_configs(
     x_shape: Size, weight_shape: Size, gated: bool, operands: Operands, device: int, invariant: bool
-) -> tuple[tuple[int, ...], tuple[GemmConfig, GemmConfig]]:
-    """Together, so that a repeated call costs the host one lookup."""
+) -> tuple[tuple[int, ...], tuple[int, ...], tuple[GemmConfig, GemmConfig]]:
+    """A new output's shape and strides come with the configs, so that a repeated call costs the host one lookup."""
     shape = output_shape(x_shape, weight_shape, gated)
     n, k = weight_shape
-    return shape, best_configs(x_shape[:-1].numel(), n, k, gated, operands, device, invariant)
+    strides = tuple(prod(shape[after:]) for after in range(1, len(shape) + 1))
+    return shape, strides, best_configs(x_shape[:-1].numel(), n, k, gated, operands, device, invariant)
 
 
 def _as_matrices(x: Tensor, out: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
@@ -43,8 +46,13 @@ def prepare(
     x: Tensor, weight: Tensor, gated: bool, operands: Operands, out_dtype: torch.dtype | None, out: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor, GemmConfig]:
     """`x` as a matrix, the output as it is returned and as a matrix, and the config to use."""
-    shape, configs = _shape_and_configs(x.shape, weight.shape, gated, operands, x.get_device(), is_batch_invariant())
-    result = out = x.new_empty(*shape, dtype=out_dtype) if out is None else out
+    device = x.get_device()
+    shape, strides, configs = _layout_and_configs(x.shape, weight.shape, gated, operands, device, is_batch_invariant())
+    if out is None and device >= 0 and device == torch._C._cuda_getDevice():
+        out = _empty_strided_cuda(shape, strides, out_dtype or x.dtype)  # Inductor's allocator, in half the time
+    elif out is None:
+        out = x.new_empty(shape, dtype=out_dtype)
+    result = out
     if len(shape) != 2:
         x, out = _as_matrices(x, out, shape)
     return x, result, out, configs[not last_launch().endswith("gemm")]

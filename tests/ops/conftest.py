@@ -1,3 +1,5 @@
+from importlib import import_module
+
 import pytest
 import torch
 
@@ -24,5 +26,9 @@ def stop_after_cuda_fault(request):
 @pytest.fixture
 def poisoned_outputs(monkeypatch):
     """Poison what the ops allocate: recycled memory often holds the right answer from an earlier call."""
-    new_empty = torch.Tensor.new_empty
-    monkeypatch.setattr(torch.Tensor, "new_empty", lambda *args, **kwargs: poison(new_empty(*args, **kwargs)))
+
+    def poisoning(allocate):
+        return lambda *args, **kwargs: poison(allocate(*args, **kwargs))
+
+    for owner, name in (torch.Tensor, "new_empty"), (import_module("fastbackend.ops.linear"), "_empty_strided_cuda"):
+        monkeypatch.setattr(owner, name, poisoning(getattr(owner, name)))
