@@ -86,7 +86,7 @@ void launch_kernel(const void* kernel, std::atomic<uint64_t>& prepared_devices, 
   }
   cudaLaunchAttribute attributes[2] = {{.id = cudaLaunchAttributeProgrammaticStreamSerialization},
                                        {.id = cudaLaunchAttributeClusterDimension}};
-  attributes[0].val.programmaticStreamSerializationAllowed = true;
+  attributes[0].val.programmaticStreamSerializationAllowed = queue.early;
   attributes[1].val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
   const cudaLaunchConfig_t config = {.gridDim = dim3(grid.blocks),
                                      .blockDim = dim3(grid.threads),

@@ -39,7 +39,7 @@ struct Grid {
 void launch_kernel(const void* kernel, std::atomic<uint64_t>& prepared_devices, Grid grid, const void* params,
                    Queue queue);
 
-// Every kernel is launched early, while its predecessor runs, and must call `wait_for_previous_kernel`.
+// Every kernel can be launched early, while its predecessor runs, and must call `wait_for_previous_kernel`.
 template <auto kKernel, class Params>
 void launch(Grid grid, const Params& params, Queue queue) {
   static_assert(std::is_invocable_v<decltype(kKernel), Params>);

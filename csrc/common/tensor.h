@@ -41,6 +41,7 @@ struct CacheScales {
 struct Queue {
   int device;
   void* stream;
+  bool early = true;  // a kernel may start while the one before it runs
 };
 
 }  // namespace fastbackend

@@ -11,37 +11,42 @@ namespace fastbackend::gemm {
 namespace {
 
 // Nanoseconds of one step.
-constexpr double kPerOutput = 0.0214;  // the MMAs, for each element of the tile
-constexpr double kRoundTrip = 1340;    // of a stage, from empty to empty
-constexpr double kPerL2Row = 0.0141;   // for all SMs together
+constexpr double kPerOutput = 0.0211;  // the MMAs, for each element of the tile
+constexpr double kRoundTrip = 1360;    // of a stage, from empty to empty
+constexpr double kPerL2Row = 0.0153;   // for all SMs together
 // The chip runs at its power limit, so the MMAs take this much less if no other SM is at work.
-constexpr double kIdleSpeedUp = 0.25;
-// Factors on the MMAs. More warpgroups hide more of each other's waits, and a large group stalls as one.
-constexpr double kOneWarpgroup = 1.06;
-constexpr double kFourWarpgroups = 0.98;
-constexpr double kLargeGroup = 1.04;
-// The share of an operand's rows that reach L2. Without multicast, some loads of neighbouring SMs merge on the way.
-constexpr double kMerged = 0.5;
-constexpr double kMergedInCluster = 0.89;
-constexpr double kTokensOfTwo = 0.817;
-constexpr double kTokensOfFour = 0.445;
-constexpr double kWeightsOfTwo = 0.639;
+constexpr double kIdleSpeedUp = 0.107;
+// A factor on the MMAs of a group of four or more, which stalls as one.
+constexpr double kLargeGroup = 1.05;
+// The share of an operand's rows that reach L2 despite multicast. Two CTAs that share only their tokens gain nothing.
+constexpr double kWeightsOfTwo = 0.699;
+constexpr double kTokensOfSquare = 0.868;
+constexpr double kTokensOfFour = 0.463;
+constexpr double kSplitTraffic = 1.15;
+// That share falls with this power of the number of clusters in a GPC that read the same rows.
+struct Merging {
+  double weights, tokens;
+};
+constexpr Merging kMergingInOrder = {0.354, 0.33}, kMergingByChance = {0.217, 0.271};
+constexpr double kGpcSms = 16;
 // Nanoseconds of the epilogue for each element of the tile.
-constexpr double kStore = 0.0324;
-constexpr double kReduce = 0.19;
+constexpr double kStore = 0.0556;
+constexpr double kReduce = 0.2;
 // Microseconds of a launch.
-constexpr double kStart = 1.66;
-constexpr double kOverlappedStart = 1.18;
-constexpr double kTailStart = 5.17;
-constexpr double kPerClusterCta = 0.0391;
-constexpr double kPerWave = 0.323;
+constexpr double kStart = 0.971;
+constexpr double kOverlappedStart = 0.429;
+constexpr double kTailStart = 8.75;
+constexpr double kInOrder = 0.441;
+constexpr double kGroupMeets = 0.422;
+constexpr double kPerWave = 0.182;
 // Memory, and how much longer it takes if no SM is loading, and if several clusters read each weight.
-constexpr double kBytesPerUs = 3.51e6;
-constexpr double kIdleSms = 0.35;
-constexpr double kReadAgain = 0.134;
+constexpr double kBytesPerUs = 3.61e6;
+constexpr double kIdleSms = 0.646;
+constexpr double kReadAgain = 0.358;
 
 // CTAs that take half of an SM sometimes land on the same one, which only a short kernel can afford.
 constexpr int64_t kMostWeightsOnHalfSm = 32 << 20;
+constexpr double kDoubledUp = 1.065;  // outside clusters
 
 // The slowest of several limits decides, but a near second adds a little.
 double soft_max(std::initializer_list<double> limits, double sharpness) {
@@ -50,33 +55,39 @@ double soft_max(std::initializer_list<double> limits, double sharpness) {
   return std::pow(sum, 1 / sharpness);
 }
 
+// The rows of weights and tokens that one CTA's step fetches from L2.
+double rows_from_l2(const Config& config, const TileOrder& order, bool in_order, double tokens) {
+  const double neighbours = kGpcSms / config.cluster(), across = lesser<double>(order.band, neighbours);
+  const double down = lesser<double>(neighbours / across, order.row_units);
+  const Merging merging = in_order ? kMergingInOrder : kMergingByChance;
+  const double weight_share = config.weight_sharers() > 1 ? kWeightsOfTwo : 1;
+  const double token_share = config.token_sharers() == 4 ? kTokensOfFour : config.group() == 4 ? kTokensOfSquare : 1;
+  return (config.tile.rows * weight_share / std::pow(across, merging.weights) +
+          tokens * token_share / std::pow(down, merging.tokens)) *
+         (config.splits > 1 ? kSplitTraffic : 1);
+}
+
 // Microseconds from a launch's start to its end.
 double run_time(const Config& config, Sizes sizes) {
   const auto [m, n, k, sms] = sizes;
   const auto [rows, tokens] = config.tile;
-  const int token_units = ceil_div(m, tokens * config.weight_sharers());
-  const double clusters = 1.0 * ceil_div(n, rows * config.token_sharers()) * token_units;
+  const Placement placement = Placement::of(config, m, n, k, sms);
+  const TileOrder order = TileOrder::make(config, m, {0, n}, placement.band_tokens);
+  const double clusters = 1.0 * order.row_units * order.token_units;
   const double waves = std::ceil(clusters / config.clusters_at_once(sms)), ctas = clusters * config.cluster() / waves;
   const double idle = 1 - ctas / sms, loaded = lesser(m, tokens);
 
-  const double token_share = config.token_sharers() == 4   ? kTokensOfFour
-                             : config.token_sharers() == 2 ? kTokensOfTwo
-                             : config.cluster() > 1        ? kMergedInCluster
-                                                           : kMerged;
-  const double fetched = rows * (config.weight_sharers() > 1 ? kWeightsOfTwo : 1) + loaded * token_share;
-  const double stalls = (rows == 64    ? kOneWarpgroup
-                         : rows == 256 ? kFourWarpgroups
-                                       : 1) *
-                        (config.token_sharers() == 4 ? kLargeGroup : 1);
-  const double multiply = kPerOutput * rows * tokens * stalls * (1 - kIdleSpeedUp * idle);
-  const double step = soft_max({multiply, kPerL2Row * fetched * ctas, kRoundTrip / config.stages}, 8);
+  const double multiply =
+      kPerOutput * rows * tokens * (config.group() >= 4 ? kLargeGroup : 1) * (1 - kIdleSpeedUp * idle);
+  const double fetch = kPerL2Row * rows_from_l2(config, order, placement.in_order, loaded) * ctas;
+  const double step = soft_max({multiply, fetch, kRoundTrip / config.stages}, 8);
   const double on_chip = waves * ceil_div(k, kSlabColumns * config.splits) * step / 1000;
   const double memory =
-      2.0 * k * (n * (token_units > 1 ? 1 + kReadAgain : 1) + m) / kBytesPerUs * (1 + kIdleSms * idle);
+      2.0 * k * (n * (order.token_units > 1 ? 1 + kReadAgain : 1) + m) / kBytesPerUs * (1 + kIdleSms * idle);
 
   const double epilogue = rows * loaded * (config.splits > 1 ? kReduce : kStore) / 1000;
-  return soft_max({on_chip, memory}, 3.74) + waves * epilogue + (waves - 1) * kPerWave +
-         config.cluster() * kPerClusterCta;
+  return soft_max({on_chip, memory}, 5.82) + waves * epilogue + (waves - 1) * kPerWave +
+         (placement.in_order ? kInOrder : 0) + (config.multicast ? kGroupMeets : 0);
 }
 
 bool is_worth_trying(const Config& config, bool half_sm, Sizes sizes) {
@@ -95,14 +106,15 @@ using Estimates = std::vector<std::pair<double, Config>>;
 
 void estimate(Config config, bool half_sm, Sizes sizes, Estimates& estimates) {
   const auto [m, n, k, sms] = sizes;
-  const double whole = (half_sm ? kOverlappedStart : kStart) + run_time(config, sizes);
+  const double crowding = half_sm && config.cluster() == 1 ? kDoubledUp : 1;
+  const double whole = (half_sm ? kOverlappedStart : kStart) + crowding * run_time(config, sizes);
   estimates.emplace_back(whole, config);
   const int body = rows_in_full_waves(config, m, n, sms);
   if (m <= 128 || half_sm || config.splits > 1 || body == 0 || body == n) return;
-  const double first = kStart + run_time(config, {m, body, k, sms}) + kTailStart;
   for (const int tokens : {64, 96, 112, 128}) {
     config.tail_tokens = tokens;
-    const double both = first + run_time(tail_config(config), {m, n - body, k, sms});
+    const double both = kStart + run_time(config, {m, body, k, sms}) + kTailStart +
+                        run_time(tail_config(config), {m, n - body, k, sms});
     if (both < whole) estimates.emplace_back(both, config);
   }
 }

@@ -9,9 +9,6 @@
 namespace fastbackend::gemm {
 namespace {
 
-// Makes one wave of tiles roughly square, which touches the fewest bytes.
-constexpr int kBandTokens = 2048;
-
 CUtensorMap matrix_map(const Tensor<2>& matrix, int box_columns, int box_rows) {
   return tensor_map(matrix.data, {{{matrix.size[1], 1, box_columns}, {matrix.size[0], matrix.stride[0], box_rows}}});
 }
@@ -37,12 +34,12 @@ CUtensorMap out_map(const Problem& problem, int box_tokens) {
 }
 
 // All that does not depend on the chip.
-Params params_for(const Problem& problem, const Config& config, Range rows) {
+Params params_for(const Problem& problem, const Config& config, Range rows, int band_tokens) {
   const int m = problem.x.size[0], k_steps = ceil_div<int>(problem.x.size[1], kSlabColumns);
   const int weight_box = config.tile.rows / config.weight_sharers();
   Params params = {.config = config,
                    .group_shift = std::countr_zero<unsigned>(config.group()),
-                   .order = TileOrder::make(config, m, rows, kBandTokens),
+                   .order = TileOrder::make(config, m, rows, band_tokens),
                    .m = m,
                    .n = static_cast<int>(problem.weight.size[0]),
                    .fp16 = problem.dtype == Dtype::kFp16,
@@ -66,7 +63,9 @@ Params params_for(const Problem& problem, const Config& config, Range rows) {
 }
 
 void launch_rows(const Problem& problem, const Config& config, Range rows, Queue queue) {
-  Params params = params_for(problem, config, rows);
+  const int sms = sm_count(queue.device);
+  const auto placement = Placement::of(config, problem.x.size[0], rows.size(), problem.x.size[1], sms);
+  Params params = params_for(problem, config, rows, placement.band_tokens);
   const TileShape room = config.tile.of_kernel();
   int shared_bytes = config.shared_bytes(params.reduces);
   const int with_whole_tile = shared_bytes - room.staging_bytes() + room.rows * room.tokens * (params.gated ? 1 : 2);
@@ -77,7 +76,7 @@ void launch_rows(const Problem& problem, const Config& config, Range rows, Queue
 
   const int units = params.order.units();
   // As few clusters as finish in the same number of waves, so that all of them have the same amount to do.
-  const int waves = params.reduces ? 1 : ceil_div(units, config.clusters_at_once(sm_count(queue.device)));
+  const int waves = params.reduces ? 1 : ceil_div(units, config.clusters_at_once(sms));
   params.clusters = ceil_div(units, waves);
   // A CTA that leaves room for the next kernel's must not let it in early, or its first loads would compete with these
   // instead of following them. The others can be followed only as they exit.
@@ -87,6 +86,7 @@ void launch_rows(const Problem& problem, const Config& config, Range rows, Queue
   params.token_share = ceil_div(lesser(config.tile.tokens, params.m), config.token_sharers());
   params.x_map = matrix_map(problem.x, kSlabColumns, params.token_share);
   if (!params.reduces && config.tile != room) params.short_out_map = out_map(problem, 8);
+  queue.early = !placement.in_order;
   problem.x_scale.data ? launch_sm90<true>(params, queue) : launch_sm90<false>(params, queue);
 }
 
@@ -94,7 +94,7 @@ void launch_rows(const Problem& problem, const Config& config, Range rows, Queue
 void run_on_blackwell(const Problem& problem, Queue queue) {
   const int m = problem.x.size[0], n = problem.weight.size[0];
   const Config config = sm100::choose_config(m, n, problem.x.size[1], sm_count(queue.device));
-  Params params = params_for(problem, config, {0, n});
+  Params params = params_for(problem, config, {0, n}, kBandTokens);
   params.clusters = params.order.units();
   params.cancels = !params.reduces && params.clusters > config.clusters_at_once(sm_count(queue.device));
   params.x_map = matrix_map(problem.x, kSlabColumns, config.tile.tokens / 2);
@@ -121,8 +121,8 @@ const char* config_problem(const Config& config) {
 
 Config tail_config(const Config& config) {
   const TileShape tile = {128, config.tail_tokens}, room = tile.of_kernel();
-  return {tile, 1, kSharesNothing,
-          lesser(kMaxStages, (kMaxSharedBytes - kBarrierBytes - room.staging_bytes()) / room.stage_bytes())};
+  const int stages = lesser(kMaxStages, (kMaxSharedBytes - kBarrierBytes - room.staging_bytes()) / room.stage_bytes());
+  return {tile, 1, kSharesNothing, stages, config.tail_tokens};
 }
 
 void run(const Problem& problem, Config config, Queue queue) {

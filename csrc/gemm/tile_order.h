@@ -5,6 +5,9 @@
 
 namespace fastbackend::gemm {
 
+// Makes one wave of tiles roughly square, which touches the fewest bytes.
+constexpr int kBandTokens = 2048;
+
 struct TileOrigin {
   int row, token;
 };
@@ -53,6 +56,27 @@ struct TileOrder {
     const int token = (index * band + within - along * width) * tokens;
     const int across = member >> member_shift, down = member - (across << member_shift);
     return {lesser(row + down * tile.rows, last.row), lesser(token + across * tile.tokens, last.token)};
+  }
+};
+
+// Loads that the SMs of one GPC make of the same rows at the same time merge on their way to L2. That matters to small
+// tiles, and works best if neighbouring CTAs have a square of them.
+struct Placement {
+  int band_tokens;
+  // Launched once the chip is idle, which fills it GPC by GPC. An early launch takes the SMs as they fall free.
+  bool in_order;
+
+  // For `n` weight rows, and a K of `k` 16-bit words.
+  static Placement of(const Config& config, int m, int n, int k, int sms) {
+    const auto [rows, tokens] = config.tile;
+    const int64_t token_units = ceil_div(m, tokens * config.weight_sharers());
+    const int64_t waves =
+        ceil_div<int64_t>(token_units * ceil_div(n, rows * config.token_sharers()), config.clusters_at_once(sms));
+    const bool needs_merging = config.cluster() == 1 && token_units > 2 && rows * tokens < 62 * (rows + tokens);
+    // Waiting for the kernel before costs about a microsecond, and a tail must overlap the launch before it.
+    const bool in_order = needs_merging && !config.tail_tokens && waves * ceil_div(k, kSlabColumns) >= 48;
+    const bool pairs_share_weights = config.multicast == kSharesWeights && config.splits == 1;
+    return {waves > 1 ? kBandTokens : in_order ? 512 : pairs_share_weights ? 256 : kBandTokens, in_order};
   }
 };
 

@@ -149,7 +149,7 @@ def test_gemm_order_covers_each_tile_exactly_once(native, seed):
     m, n = rng.randrange(1, rng.choice([300, 9000])), rng.randrange(1, 9000)
     origins = np.empty(((m // tokens + 2) * (n // rows + 4), 2), np.int32)
     multicast = rng.choice(MULTICASTS)
-    count = native.gemm_tiles(m, n, rows, tokens, multicast, rng.choice([512, 2048]), origins.ctypes)
+    count = native.gemm_tiles(m, n, rows, tokens, multicast, rng.choice([256, 512, 2048]), origins.ctypes)
 
     def starts(length, tile, sharers):
         """The last tile moves back inside, and is repeated to complete its group."""

@@ -78,6 +78,14 @@ def test_a_second_launch_for_the_last_wave_waits_through_the_first():
         race(call, call.tensors[argument], runs=100)
 
 
+@pytest.mark.hopper
+def test_small_tiles_without_clusters_start_on_an_idle_chip():
+    """So not even a constant weight is read early."""
+    call = calls.linear("cuda", m=256, n=1024, k=4096)
+    call.op = partial(run_gemm, gated=False, constant_weight=True, config=GemmConfig(64, 64, 1, NOTHING, 6))
+    race(call, call.tensors["weight"])
+
+
 def test_constant_weight_is_read_early():
     """Breaking the promise must show, or the kernels do not overlap and the tests above prove nothing."""
     call = calls.linear("cuda")
