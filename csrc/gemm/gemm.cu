@@ -79,8 +79,14 @@ void launch_rows(const Problem& problem, const Config& config, Range rows, Queue
   const int waves = params.reduces ? 1 : ceil_div(units, config.clusters_at_once(sms));
   params.clusters = ceil_div(units, waves);
   // A CTA that leaves room for the next kernel's must not let it in early, or its first loads would compete with these
-  // instead of following them. The others can be followed only as they exit.
-  params.release_lead = shared_bytes > kHalfSmBytes ? params.steps.size + 1 : config.tile.tokens <= 32 ? 5 : 0;
+  // instead of following them. The others can be followed only as they exit, unless a long launch leaves a third of
+  // the SMs idle: most of the next kernel would start on those, and be spread unevenly over the chip.
+  const bool sparse = 3 * params.clusters * config.cluster() < 2 * sms && params.steps.size >= 48;
+  if (shared_bytes <= kHalfSmBytes) {
+    params.release_lead = config.tile.tokens <= 32 ? 5 : 0;
+  } else {
+    params.release_lead = sparse ? 0 : params.steps.size + 1;
+  }
   params.is_tail = rows.begin > 0;
 
   params.token_share = ceil_div(lesser(config.tile.tokens, params.m), config.token_sharers());
