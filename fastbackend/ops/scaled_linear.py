@@ -31,6 +31,8 @@ def run_scaled_gemm(
     config: GemmConfig | None = None,
 ) -> Tensor:
     """The body of both ops. The tuner and the tests pass `config` to run one particular kernel."""
+    if out is None and not isinstance(out_dtype, torch.dtype):
+        raise TypeError(f"out_dtype must be a torch.dtype, got {out_dtype!r}")
     x, result, out, best = prepare(x, weight, gated, operands_for(x_scale, weight_scale), out_dtype, out)
     operands = x, weight, x_scale, weight_scale
     if not launch("scaled_gemm", *operands, bias, gated, constant_weight, out, out_scale, *config or best):

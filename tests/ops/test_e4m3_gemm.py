@@ -108,3 +108,9 @@ def test_large_tiles_are_neither_chosen_nor_run_where_they_would_be_wrong(k, ope
         run_scaled_gemm(
             *product.operands, None, False, False, torch.bfloat16, config=GemmConfig(128, 256, 1, NOTHING, 4)
         )
+
+
+def test_out_dtype_must_be_a_dtype(device):
+    x, one = torch.zeros(16, 16, device=device).to(torch.float8_e4m3fn), torch.ones(1, device=device)
+    with pytest.raises(TypeError, match=r"out_dtype must be a torch\.dtype, got 'bfloat16'"):
+        run_scaled_gemm(x, x, one, one, None, False, False, "bfloat16")
