@@ -74,7 +74,7 @@ double run_time(const Config& config, Sizes sizes) {
   const Placement placement = Placement::of(config, m, n, k, sms);
   const TileOrder order = TileOrder::make(config, m, {0, n}, placement.band_tokens);
   const double clusters = 1.0 * order.row_units * order.token_units;
-  const double waves = std::ceil(clusters / config.clusters_at_once(sms)), ctas = clusters * config.cluster() / waves;
+  const double waves = placement.waves, ctas = clusters * config.cluster() / waves;
   const double idle = 1 - ctas / sms, loaded = lesser(m, tokens);
 
   const double multiply =
@@ -111,10 +111,12 @@ void estimate(Config config, bool half_sm, Sizes sizes, Estimates& estimates) {
   estimates.emplace_back(whole, config);
   const int body = rows_in_full_waves(config, m, n, sms);
   if (m <= 128 || half_sm || config.splits > 1 || body == 0 || body == n) return;
-  for (const int tokens : {64, 96, 112, 128}) {
+  constexpr int kTailTokens[] = {64, 96, 112, 128};
+  config.tail_tokens = kTailTokens[0];  // The body is placed alike before any tail.
+  const double first = kStart + run_time(config, {m, body, k, sms}) + kTailStart;
+  for (const int tokens : kTailTokens) {
     config.tail_tokens = tokens;
-    const double both = kStart + run_time(config, {m, body, k, sms}) + kTailStart +
-                        run_time(tail_config(config), {m, n - body, k, sms});
+    const double both = first + run_time(tail_config(config), {m, n - body, k, sms});
     if (both < whole) estimates.emplace_back(both, config);
   }
 }

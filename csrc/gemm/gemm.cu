@@ -76,12 +76,12 @@ void launch_rows(const Problem& problem, const Config& config, Range rows, Queue
 
   const int units = params.order.units();
   // As few clusters as finish in the same number of waves, so that all of them have the same amount to do.
-  const int waves = params.reduces ? 1 : ceil_div(units, config.clusters_at_once(sms));
+  const int waves = params.reduces ? 1 : placement.waves;
   params.clusters = ceil_div(units, waves);
   // A CTA that leaves room for the next kernel's must not let it in early, or its first loads would compete with these
   // instead of following them. The others can be followed only as they exit, unless a long launch leaves a third of
   // the SMs idle: most of the next kernel would start on those, and be spread unevenly over the chip.
-  const bool sparse = 3 * params.clusters * config.cluster() < 2 * sms && params.steps.size >= 48;
+  const bool sparse = 3 * params.clusters * config.cluster() < 2 * sms && params.steps.size >= kLongLaunchSteps;
   if (shared_bytes <= kHalfSmBytes) {
     params.release_lead = config.tile.tokens <= 32 ? 5 : 0;
   } else {

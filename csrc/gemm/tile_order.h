@@ -7,6 +7,8 @@ namespace fastbackend::gemm {
 
 // Makes one wave of tiles roughly square, which touches the fewest bytes.
 constexpr int kBandTokens = 2048;
+// From this many steps, a launch can afford to lose its overlap with a neighbour, which is about a microsecond.
+constexpr int kLongLaunchSteps = 48;
 
 struct TileOrigin {
   int row, token;
@@ -62,6 +64,7 @@ struct TileOrder {
 // Loads that the SMs of one GPC make of the same rows at the same time merge on their way to L2. That matters to small
 // tiles, and works best if neighbouring CTAs have a square of them.
 struct Placement {
+  int64_t waves;
   int band_tokens;
   // Launched once the chip is idle, which fills it GPC by GPC. An early launch takes the SMs as they fall free.
   bool in_order;
@@ -73,10 +76,10 @@ struct Placement {
     const int64_t waves =
         ceil_div<int64_t>(token_units * ceil_div(n, rows * config.token_sharers()), config.clusters_at_once(sms));
     const bool needs_merging = config.cluster() == 1 && token_units > 2 && rows * tokens < 62 * (rows + tokens);
-    // Waiting for the kernel before costs about a microsecond, and a tail must overlap the launch before it.
-    const bool in_order = needs_merging && !config.tail_tokens && waves * ceil_div(k, kSlabColumns) >= 48;
+    // A tail must overlap the launch before it.
+    const bool in_order = needs_merging && !config.tail_tokens && waves * ceil_div(k, kSlabColumns) >= kLongLaunchSteps;
     const bool pairs_share_weights = config.multicast == kSharesWeights && config.splits == 1;
-    return {waves > 1 ? kBandTokens : in_order ? 512 : pairs_share_weights ? 256 : kBandTokens, in_order};
+    return {waves, waves > 1 ? kBandTokens : in_order ? 512 : pairs_share_weights ? 256 : kBandTokens, in_order};
   }
 };
 
