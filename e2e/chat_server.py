@@ -14,15 +14,15 @@ from typing import NamedTuple
 
 from environment import ENGINE, ENGINE_ARGUMENTS, SMOLLM2, TIMEOUT
 
-from fastbackend.bench.engines.engine import (
+from fastbackend.compare.engine import (
     OURS,
     fixed_cache_arguments,
     sglang_cache_arguments,
     variant_arguments,
     variant_environment,
 )
-from fastbackend.bench.engines.process import Child
-from fastbackend.bench.engines.trace import Kernel, read_kernels, write_profile
+from fastbackend.compare.process import Child
+from fastbackend.compare.trace import Kernel, read_kernels, write_profile
 
 CAPITALS = {"France": "Paris", "Japan": "Tokyo", "Italy": "Rome"}
 HOST = "127.0.0.1"

@@ -10,7 +10,7 @@ from checkpoints import write_checkpoint
 from environment import ENGINE, SMOLLM2
 from safetensors.torch import load_file, save_file
 
-from fastbackend.bench.engines.accuracy import sample_text
+from fastbackend.compare.accuracy import sample_text
 
 _FLOATS = {"num_bits": 8, "type": "float", "symmetric": True}
 _BY_CHANNEL_AND_TOKEN = {

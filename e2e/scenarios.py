@@ -6,15 +6,15 @@ from typing import NamedTuple
 
 from environment import ENGINE, ENGINE_ARGUMENTS, TIMEOUT
 
-from fastbackend.bench.engines.accuracy import Scored, sample_text
-from fastbackend.bench.engines.engine import (
+from fastbackend.compare.accuracy import Scored, sample_text
+from fastbackend.compare.engine import (
     Engine,
     fixed_cache_arguments,
     sglang_cache_arguments,
     variant_arguments,
     variant_environment,
 )
-from fastbackend.bench.engines.trace import Kernel, write_profile
+from fastbackend.compare.trace import Kernel, write_profile
 
 STEP_TOKENS = 1280
 SHARED_PREFIX = 1100

@@ -13,8 +13,8 @@ from fp32_reference import load_reference, position_errors
 from lora_adapter import write_adapter
 from scenarios import NGRAM_ARGUMENTS, PLAIN_SCENARIOS, alone_and_among_others, run_scenarios, speculative_decode
 
-from fastbackend.bench.engines.engine import OURS, STOCK
-from fastbackend.bench.engines.process import ChildError
+from fastbackend.compare.engine import OURS, STOCK
+from fastbackend.compare.process import ChildError
 
 # SGLang ignores Mistral's window, so that stock itself would fail there.
 RANDOM_CASES = {"vllm": list(CONFIGS), "sglang": ["llama", "qwen2.5", "qwen3", "gemma2"]}[ENGINE]

@@ -15,8 +15,8 @@ from scenarios import (
 )
 from small_engines import PLAIN_CASES, RANDOM_CASES, on_vllm
 
-from fastbackend.bench.engines.engine import OURS, STOCK
-from fastbackend.bench.engines.trace import graph_replays
+from fastbackend.compare.engine import OURS, STOCK
+from fastbackend.compare.trace import graph_replays
 
 
 def assert_as_accurate_as_stock(engines, case, scenario):

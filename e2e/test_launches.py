@@ -7,8 +7,8 @@ from kernel_names import cublas, flash_attention, ours
 from scenarios import decode
 from small_engines import on_vllm
 
-from fastbackend.bench.engines.engine import OURS, STOCK
-from fastbackend.bench.engines.trace import graph_replays
+from fastbackend.compare.engine import OURS, STOCK
+from fastbackend.compare.trace import graph_replays
 
 
 @pytest.mark.parametrize("case", ["llama", *on_vllm("fp8-static")])

@@ -5,7 +5,7 @@ import re
 from chat_server import CAPITALS
 from kernel_names import assert_runs_on_our_kernels, ours
 
-from fastbackend.bench.engines.trace import graph_replays
+from fastbackend.compare.trace import graph_replays
 
 
 def test_answers_chat_requests(served):

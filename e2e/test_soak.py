@@ -20,8 +20,8 @@ import torch
 from chat_server import CAPITALS, HOST, VLLM_SERVE, ask_capital, fetch, serving
 from environment import SMOLLM2
 
-from fastbackend.bench.engines.engine import fixed_cache_arguments
-from fastbackend.bench.engines.worker import Probe
+from fastbackend.compare.engine import fixed_cache_arguments
+from fastbackend.compare.worker import Probe
 
 SECONDS = float(os.environ.get("FASTBACKEND_E2E_SOAK_SECONDS", "300"))
 ROUNDS, WARM_ROUNDS = 5, 2

@@ -3,12 +3,12 @@
 import pytest
 from environment import ENGINE, ENGINE_ARGUMENTS, TIMEOUT
 
-from fastbackend.bench.engines.comparison import Comparison, Settings
-from fastbackend.bench.engines.engine import OURS, STOCK
-from fastbackend.bench.engines.report import print_report
-from fastbackend.bench.engines.workloads import WORKLOADS
 from fastbackend.bench.models import resolve_model
 from fastbackend.cli.common import stdout
+from fastbackend.compare.comparison import Comparison, Settings
+from fastbackend.compare.engine import OURS, STOCK
+from fastbackend.compare.report import print_report
+from fastbackend.compare.workloads import WORKLOADS
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import save_file
 
-from fastbackend.bench import batch, gemm, peers, timing, tuner
+from fastbackend.bench import batch, gemm, peers, timing
 from fastbackend.bench.batch import AttentionCase, Batch
 from fastbackend.bench.gemm import GemmCase, GemmInputs
 from fastbackend.bench.measure import OURS, Contender, Measurement, Result, measure, mismatch
@@ -20,6 +20,7 @@ from fastbackend.bench.shapes import Shape, layer_shapes
 from fastbackend.cli import bench, main, tune
 from fastbackend.ops import invariance, reference, tuning
 from fastbackend.ops.gemm_config import GemmConfig
+from fastbackend.tune import tuner
 
 CASE = GemmCase(4, Shape(64, 128))
 FIRST, SECOND, THIRD, FOURTH = (GemmConfig(*[size] * len(GemmConfig._fields)) for size in (32, 64, 128, 256))

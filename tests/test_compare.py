@@ -14,13 +14,13 @@ from pathlib import Path
 import pytest
 
 import fastbackend
-from fastbackend.bench.engines.accuracy import Agreement, Scored
-from fastbackend.bench.engines.engine import STOCK, variant_environment
-from fastbackend.bench.engines.process import Child, ChildError
-from fastbackend.bench.engines.trace import graph_replays, read_kernels, write_profile
-from fastbackend.bench.engines.workloads import WORKLOADS, Run, Timing, Workload
 from fastbackend.bench.models import resolve_model
 from fastbackend.cli import compare
+from fastbackend.compare.accuracy import Agreement, Scored
+from fastbackend.compare.engine import STOCK, variant_environment
+from fastbackend.compare.process import Child, ChildError
+from fastbackend.compare.trace import graph_replays, read_kernels, write_profile
+from fastbackend.compare.workloads import WORKLOADS, Run, Timing, Workload
 
 # A step takes 2 ms on stock and 1 ms on fastbackend. SCRIPT says how the fastbackend engine goes wrong.
 FAKE_VLLM = """
@@ -239,7 +239,7 @@ def test_a_timeout_ends_the_whole_family(tmp_path):
 
 def test_children_end_when_their_parent_is_killed(fake_vllm, tmp_path):
     log = tmp_path / "log"
-    program = "import os, pathlib, time; from fastbackend.bench.engines.process import Child; "
+    program = "import os, pathlib, time; from fastbackend.compare.process import Child; "
     program += f"child = Child({FAMILY}, os.environ, pathlib.Path('log')); time.sleep(300)"
     with subprocess.Popen([sys.executable, "-c", program]) as parent:
         try:

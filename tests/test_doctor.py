@@ -15,12 +15,12 @@ import pytest
 import torch
 
 import fastbackend
-from fastbackend.bench.doctor import installation, layers
-from fastbackend.bench.doctor.families import FAMILIES, HOPPER_ONLY
-from fastbackend.bench.doctor.finding import Finding
-from fastbackend.bench.doctor.self_test import check, select, self_test
 from fastbackend.bench.models import resolve_model
 from fastbackend.cli import doctor, main
+from fastbackend.doctor import installation, layers
+from fastbackend.doctor.families import FAMILIES, HOPPER_ONLY
+from fastbackend.doctor.finding import Finding
+from fastbackend.doctor.self_test import check, select, self_test
 from fastbackend.ops.chips import BLACKWELL, HOPPER, max_head_size
 
 # Stands in for the GPU: a planted family tells it from the reference's "cpu" by name.
@@ -73,7 +73,7 @@ def cuda_error(result):
 
 
 def test_each_fault_gets_its_verdict_and_hides_no_other(monkeypatch):
-    monkeypatch.setattr("fastbackend.bench.doctor.self_test._EXIT_SECONDS", 2)
+    monkeypatch.setattr("fastbackend.doctor.self_test._EXIT_SECONDS", 2)
     verdicts = {
         one_wrong_element: ("WRONG", "float16, second: wrong output in 1 of 256 elements: [2, 5]"),
         one_nan: ("WRONG", "[3, 0] is nan"),

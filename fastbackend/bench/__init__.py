@@ -1,1 +1,1 @@
-"""Measurement: kernel benchmarks, the tuner and engine comparisons."""
+"""Kernel benchmarks, and the timing that the other commands share."""

@@ -12,12 +12,12 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TimeElapsedColumn
 
-from fastbackend.bench.engines.comparison import Comparison, Settings
-from fastbackend.bench.engines.engine import OURS, PARTS, STOCK
-from fastbackend.bench.engines.report import print_report, write_chart
-from fastbackend.bench.engines.workloads import WORKLOADS
 from fastbackend.bench.models import resolve_model, shape_names
 from fastbackend.cli.common import output_file, positive, require_gpu, stdout
+from fastbackend.compare.comparison import Comparison, Settings
+from fastbackend.compare.engine import OURS, PARTS, STOCK
+from fastbackend.compare.report import print_report, write_chart
+from fastbackend.compare.workloads import WORKLOADS
 from fastbackend.engines.support import ENGINE_NAMES
 
 _CHART_SUFFIXES = (".png", ".svg", ".pdf")

@@ -7,13 +7,13 @@ from typing import Any
 from rich.table import Column, Table
 from rich.text import Text
 
-from fastbackend.bench.doctor import installation
-from fastbackend.bench.doctor.families import FAMILIES
-from fastbackend.bench.doctor.finding import Finding
-from fastbackend.bench.doctor.layers import layers_by_size, layers_in_vllm
-from fastbackend.bench.doctor.self_test import TIME_LIMIT, select, self_test
 from fastbackend.bench.models import resolve_model, shape_names
 from fastbackend.cli.common import positive, stdout
+from fastbackend.doctor import installation
+from fastbackend.doctor.families import FAMILIES
+from fastbackend.doctor.finding import Finding
+from fastbackend.doctor.layers import layers_by_size, layers_in_vllm
+from fastbackend.doctor.self_test import TIME_LIMIT, select, self_test
 from fastbackend.ops.chips import max_head_size
 
 _COLOURS = {"ok": "green", "warning": "yellow"}

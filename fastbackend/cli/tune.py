@@ -11,10 +11,10 @@ import torch
 
 from fastbackend.bench.gemm import WEIGHT_STD, GemmCase
 from fastbackend.bench.pool import Pool
-from fastbackend.bench.tuner import TOKENS, Trial, ranges, tune_case, tuning_sizes
 from fastbackend.cli.common import add_layer_arguments, layers, output_file, positive, progress_bar, require_gpu
 from fastbackend.ops.gemm_config import Operands, candidates
 from fastbackend.ops.tuning import merge_table, user_table_path
+from fastbackend.tune.tuner import TOKENS, Trial, ranges, tune_case, tuning_sizes
 
 
 def add_parser(subparsers: Any) -> None:

@@ -5,8 +5,8 @@ from contextlib import closing, contextmanager
 import pytest
 import torch
 
-from fastbackend.bench.engines.engine import Engine
-from fastbackend.bench.engines.process import ChildError
+from fastbackend.compare.engine import Engine
+from fastbackend.compare.process import ChildError
 
 CHUNK = 128
 NO_GRAPHS = dict(cuda_graph_backend_prefill="disabled", cuda_graph_backend_decode="disabled")

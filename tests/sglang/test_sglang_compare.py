@@ -6,8 +6,8 @@ from pathlib import Path
 
 from sglang_engine import ARGUMENTS, FORK, NO_GRAPHS
 
-from fastbackend.bench.engines.workloads import Workload
 from fastbackend.cli import compare, main
+from fastbackend.compare.workloads import Workload
 
 
 def test_compare_times_both_engines_and_they_agree(checkpoint, cpu_environment, monkeypatch, tmp_path, capsys):

@@ -4,8 +4,8 @@ import pytest
 from random_model import LLAMA3_ROPE
 from sglang_engine import CHUNK, assert_matches_transformers, running, start_up_line, texts
 
-from fastbackend.bench.engines.trace import graph_replays
-from fastbackend.bench.engines.workloads import Workload
+from fastbackend.compare.trace import graph_replays
+from fastbackend.compare.workloads import Workload
 
 ATTENTION = "fastbackend::paged_attention"
 

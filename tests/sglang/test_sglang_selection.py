@@ -14,7 +14,7 @@ from sglang.srt.plugins import load_plugins
 from sglang.srt.plugins.hook_registry import HookRegistry
 from sglang.srt.server_args import ServerArgs
 
-from fastbackend.bench.doctor import installation
+from fastbackend.doctor import installation
 from fastbackend.engines.sglang import OBJECTIONS, arguments
 from fastbackend.engines.sglang.refusals import refuse_model, refuse_settings
 

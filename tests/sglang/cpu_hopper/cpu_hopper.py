@@ -14,7 +14,7 @@ from recorded_graph import RecordedGraph, record
 from torch._C import DispatchKey, DispatchKeySet
 
 from fastbackend import quantize
-from fastbackend.bench.engines.worker import Probe
+from fastbackend.compare.worker import Probe
 from fastbackend.ops import library
 
 _EXECUTOR = "sglang.srt.model_executor"

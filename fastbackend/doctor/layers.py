@@ -11,13 +11,13 @@ from tempfile import mkdtemp
 
 import torch
 
-from fastbackend.bench.doctor.finding import Finding
-from fastbackend.bench.doctor.installation import capability
-from fastbackend.bench.engines.engine import OURS, variant_environment
-from fastbackend.bench.engines.process import Child, ChildError
 from fastbackend.bench.measure import one_line
 from fastbackend.bench.models import Model
 from fastbackend.bench.shapes import layer_shapes, read_config
+from fastbackend.compare.engine import OURS, variant_environment
+from fastbackend.compare.process import Child, ChildError
+from fastbackend.doctor.finding import Finding
+from fastbackend.doctor.installation import capability
 from fastbackend.engines.support import head_size_objection, linear_objection, norm_objection, rope_objection
 from fastbackend.ops.chips import HOPPER
 

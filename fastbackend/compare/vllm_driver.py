@@ -8,9 +8,9 @@ from unittest.mock import patch
 
 import vllm
 
-from fastbackend.bench.engines.accuracy import Scored
-from fastbackend.bench.engines.driver import TOP_TOKENS, Driver, serve
-from fastbackend.bench.engines.workloads import Run
+from fastbackend.compare.accuracy import Scored
+from fastbackend.compare.driver import TOP_TOKENS, Driver, serve
+from fastbackend.compare.workloads import Run
 
 
 def _greedy(tokens: int, **options: Any) -> Any:
@@ -24,7 +24,7 @@ class VllmDriver(Driver):
             from vllm.lora.request import LoRARequest
 
             self._options["lora_request"] = LoRARequest("adapter", 1, adapter)
-        self._llm = vllm.LLM(**arguments, worker_extension_cls="fastbackend.bench.engines.worker.Probe")
+        self._llm = vllm.LLM(**arguments, worker_extension_cls="fastbackend.compare.worker.Probe")
         self._config = self._llm.llm_engine.vllm_config
         self._vocabulary_size = self._config.model_config.get_vocab_size()
         self._tokenizer = None if self._config.model_config.skip_tokenizer_init else self._llm.get_tokenizer()

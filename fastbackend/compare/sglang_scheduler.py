@@ -9,7 +9,7 @@ from sglang.srt.managers.io_struct import RpcReqOutput
 from sglang.srt.managers.scheduler import Scheduler, run_scheduler_process
 from sglang.srt.runtime_context import get_parallel
 
-from fastbackend.bench.engines.worker import Probe
+from fastbackend.compare.worker import Probe
 
 # When a step's tokens reached the host, by the system's monotonic clock, and how many each request then had.
 Step = tuple[float, list[tuple[str, int]]]

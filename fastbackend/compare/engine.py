@@ -8,8 +8,8 @@ from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any
 
-from fastbackend.bench.engines.process import Child, ChildError
 from fastbackend.bench.models import Model
+from fastbackend.compare.process import Child, ChildError
 
 STOCK, OURS = "stock", "fastbackend"
 # The steps between the two, each with the FASTBACKEND_DISABLE that gives it.
@@ -79,7 +79,7 @@ class Engine:
         self._start_deadline: float | None = time.monotonic() + timeout
         self._connection, theirs = Pipe()
         with theirs:
-            command = [sys.executable, "-m", f"fastbackend.bench.engines.{engine}_driver", str(theirs.fileno())]
+            command = [sys.executable, "-m", f"fastbackend.compare.{engine}_driver", str(theirs.fileno())]
             self._child = Child(command, environment, log, [theirs.fileno()])
         self._connection.send(dict(arguments))
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import torch
 
-from fastbackend.bench.doctor.finding import Finding
 from fastbackend.bench.measure import one_line
+from fastbackend.doctor.finding import Finding
 from fastbackend.engines.parts import DISABLE, disabled_parts
 from fastbackend.engines.support import (
     ENGINE_NAMES,

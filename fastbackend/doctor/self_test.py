@@ -1,6 +1,6 @@
 """Compares each family of kernels with the reference, in a child process that may hang or crash.
 
-`python -m fastbackend.bench.doctor.self_test [FAMILY]...` runs them in one process with no time limit, for a
+`python -m fastbackend.doctor.self_test [FAMILY]...` runs them in one process with no time limit, for a
 sanitizer or a debugger.
 """
 
@@ -13,9 +13,9 @@ from multiprocessing.process import BaseProcess
 
 import torch
 
-from fastbackend.bench.doctor.families import FAMILIES, HOPPER_ONLY, Family, Rig
-from fastbackend.bench.doctor.finding import Finding
 from fastbackend.bench.measure import mismatch, one_line
+from fastbackend.doctor.families import FAMILIES, HOPPER_ONLY, Family, Rig
+from fastbackend.doctor.finding import Finding
 from fastbackend.ops.chips import BLACKWELL, max_head_size
 
 TIME_LIMIT = 4

@@ -10,8 +10,9 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from fastbackend.bench.engines.accuracy import Agreement, Scored, sample_text
-from fastbackend.bench.engines.engine import (
+from fastbackend.bench.models import Model
+from fastbackend.compare.accuracy import Agreement, Scored, sample_text
+from fastbackend.compare.engine import (
     OURS,
     STOCK,
     Engine,
@@ -19,10 +20,9 @@ from fastbackend.bench.engines.engine import (
     variant_arguments,
     variant_environment,
 )
-from fastbackend.bench.engines.process import ChildError
-from fastbackend.bench.engines.trace import write_profile
-from fastbackend.bench.engines.workloads import Run, Timing, Workload
-from fastbackend.bench.models import Model
+from fastbackend.compare.process import ChildError
+from fastbackend.compare.trace import write_profile
+from fastbackend.compare.workloads import Run, Timing, Workload
 
 _FORMAT = 1
 _FIRST_REQUEST = Workload(1, (16, 16), (2, 2))

@@ -7,9 +7,9 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from fastbackend.bench.engines.comparison import Comparison
-from fastbackend.bench.engines.engine import STOCK
-from fastbackend.bench.engines.workloads import Latency
+from fastbackend.compare.comparison import Comparison
+from fastbackend.compare.engine import STOCK
+from fastbackend.compare.workloads import Latency
 from fastbackend.engines.support import ENGINE_NAMES
 
 

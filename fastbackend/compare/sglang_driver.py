@@ -11,10 +11,10 @@ from typing import Any
 import sglang
 from sglang.srt.entrypoints.engine import Engine
 
-from fastbackend.bench.engines.accuracy import Scored
-from fastbackend.bench.engines.driver import TOP_TOKENS, Driver, serve
-from fastbackend.bench.engines.sglang_scheduler import run_scheduler
-from fastbackend.bench.engines.workloads import Run
+from fastbackend.compare.accuracy import Scored
+from fastbackend.compare.driver import TOP_TOKENS, Driver, serve
+from fastbackend.compare.sglang_scheduler import run_scheduler
+from fastbackend.compare.workloads import Run
 
 
 def _greedy(new_tokens: Sequence[int]) -> list[dict[str, Any]]:

@@ -1,6 +1,6 @@
 """Builds a model in vLLM with no weights, so that the plugin itself prints which layers it takes.
 
-Runs in a process of its own, as `python -m fastbackend.bench.doctor.vllm_dry_run MODEL STORE_FILE`.
+Runs in a process of its own, as `python -m fastbackend.doctor.vllm_dry_run MODEL STORE_FILE`.
 """
 
 import logging

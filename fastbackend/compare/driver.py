@@ -12,9 +12,9 @@ from tempfile import TemporaryDirectory
 from typing import Any
 from zlib import crc32
 
-from fastbackend.bench.engines.accuracy import Scored
-from fastbackend.bench.engines.trace import Kernel, read_kernels
-from fastbackend.bench.engines.workloads import Run, Workload
+from fastbackend.compare.accuracy import Scored
+from fastbackend.compare.trace import Kernel, read_kernels
+from fastbackend.compare.workloads import Run, Workload
 
 TOP_TOKENS = 20  # the most that vLLM returns by default
 

@@ -1,0 +1,1 @@
+"""What `fastbackend tune` measures, and how."""
