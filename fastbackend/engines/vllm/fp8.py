@@ -10,12 +10,12 @@ from torch import Tensor
 from vllm import envs
 from vllm.config import VllmConfig
 from vllm.model_executor.kernels import linear as kernels
-from vllm.model_executor.kernels.linear import FP8ScaledMMLinearKernel
 
 from fastbackend import Quantized
 from fastbackend.engines.e4m3 import E4m3Linear
 from fastbackend.engines.support import e4m3_linear_objection
 
+_Base = getattr(kernels, "Fp8LinearKernel", None) or kernels.FP8ScaledMMLinearKernel  # renamed in 0.36
 # Other methods add to what their kernel's config says, such as a bound on the activations' scale.
 _METHODS = ("fp8", "compressed-tensors")
 # The extent of one scale in the activations, and those in the weights that go with it. -1 is the whole dimension.
@@ -30,7 +30,7 @@ def method_objection(config: VllmConfig) -> str | None:
     return None if method is None or method in _METHODS else f"the model is quantized with {method}"
 
 
-class Kernel(FP8ScaledMMLinearKernel):
+class Kernel(_Base):  # type: ignore[misc, valid-type]
     @classmethod
     def is_supported(cls, compute_capability: int | None = None) -> tuple[bool, str | None]:
         return True, None
