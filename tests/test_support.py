@@ -29,3 +29,10 @@ def test_head_size_limit_follows_the_chip():
     assert head_size_objection(256, (9, 0)) is None
     assert "up to 128" in head_size_objection(256, (10, 0))
     assert "multiple of 8" in head_size_objection(100, (9, 0))
+
+
+@pytest.mark.parametrize(("version", "newest"), [(12080, "12.8"), (11040, "11.4"), (13000, None), (14010, None)])
+def test_driver_must_run_the_cuda_that_the_library_links(monkeypatch, version, newest):
+    monkeypatch.setattr("cuda.bindings.driver.cuDriverGetVersion", lambda: (0, version))
+    line = f"the driver runs CUDA up to {newest}, and the kernels need 13.0: install driver 580 or newer"
+    assert chip_objection((9, 0)) == (newest and line)

@@ -17,6 +17,9 @@ EXPERIMENTAL_SM100 = "FASTBACKEND_EXPERIMENTAL_SM100"
 ENGINE_NAMES = {"vllm": "vLLM", "sglang": "SGLang"}
 TESTED_VERSIONS = {"vllm": ("0.26", "0.35"), "sglang": ("0.5.17", "1.0.1")}
 
+# The major version of CUDA that the library links, and the first drivers that have it.
+_CUDA, _DRIVER = 13, 580
+
 _DTYPES = (torch.bfloat16, torch.float16)
 
 
@@ -27,13 +30,35 @@ def experimental_sm100() -> bool:
     return value == "1"
 
 
+def driver_cuda_version() -> tuple[int, int] | None:
+    """The newest CUDA that the driver runs, or None where there is no driver. Asking does not initialize CUDA."""
+    from cuda.bindings import driver
+
+    try:
+        _, version = driver.cuDriverGetVersion()
+    except RuntimeError:
+        return None
+    return (version // 1000, version % 1000 // 10) if version else None
+
+
+def driver_objection() -> str | None:
+    """An engine built for CUDA 12 runs on a driver that would refuse our first launch."""
+    version = driver_cuda_version()
+    if version is None or version[0] >= _CUDA:
+        return None
+    return (
+        f"the driver runs CUDA up to {version[0]}.{version[1]}, and the kernels need {_CUDA}.0: "
+        f"install driver {_DRIVER} or newer"
+    )
+
+
 def chip_objection(capability: tuple[int, int] | None) -> str | None:
-    """`capability` is None where there is no NVIDIA GPU."""
+    """Why no kernel can run on this GPU and its driver. `capability` is None where there is no NVIDIA GPU."""
     opted_in = experimental_sm100()
     if capability is None:
         return "no NVIDIA GPU"
     if capability == HOPPER or (capability == BLACKWELL and opted_in):
-        return None
+        return driver_objection()
     if capability == BLACKWELL:
         return f"the kernels for compute capability 10.0 have never been run: {EXPERIMENTAL_SM100}=1 turns them on"
     return f"the GPU has compute capability {capability[0]}.{capability[1]}, and the kernels need 9.0"
