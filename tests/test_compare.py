@@ -48,6 +48,7 @@ class LLM:
     def generate(self, prompts, sampling, use_tqdm):
         if SCRIPT == "crashes in chat" and len(prompts) == 32:
             os._exit(3)
+        print("prompt", *prompts[0]["prompt_token_ids"][:8], flush=True)
         due = time.monotonic()
         for step in range(max(options.max_tokens for options in sampling)):
             due += 0.001 if OURS else 0.002
@@ -87,6 +88,10 @@ def test_compare_reports_speed_latency_capacity_and_agreement(fake_vllm, capsys)
     timing = sides["fastbackend"]["timings"]["single"]
     assert len(timing["runs"]) == 3
     assert 1.3 < timing["speedup"] < 3
+    assert timing["warm_up_seconds"] >= 0.256 and timing["warm_up_seconds"] not in timing["runs"]
+    assert (
+        timing["warm_up_speedup"] == sides["stock"]["timings"]["single"]["warm_up_seconds"] / timing["warm_up_seconds"]
+    )
     assert timing["inter_token"]["median_ms"] == pytest.approx(1, rel=1e-3)
     assert sides["stock"]["timings"]["single"]["inter_token"]["p99_ms"] == pytest.approx(2, rel=1e-3)
     assert sides["fastbackend"]["agreement"]["mean_difference"] == 0.25
@@ -95,6 +100,20 @@ def test_compare_reports_speed_latency_capacity_and_agreement(fake_vllm, capsys)
     assert "19,900 (-0.50%)" in printed
     assert "long (4 x 32000/128) was skipped" in printed
     assert f"{timing['speedup']:.2f}x" in Path("chart.svg").read_text()
+
+
+def test_each_run_has_new_prompts_that_both_engines_share(fake_vllm):
+    run_compare("llama-3.2-1b --workloads single chat --repeats 2 --short-warm-up --json results.json --output .")
+    stock, ours = (
+        [line for line in Path(f"{variant}.log").read_text().splitlines() if line.startswith("prompt")]
+        for variant in ("stock", "fastbackend")
+    )
+    # The first request, three runs of each workload, and the log-probabilities.
+    assert stock == ours and len(set(stock)) == len(stock) == 8
+    report = json.loads(Path("results.json").read_text())
+    assert report["short_warm_up"] and "enable_prefix_caching" not in report["engine_arguments"]
+    timing = report["sides"]["stock"]["timings"]["single"]
+    assert timing["warm_up_seconds"] < 0.512 <= min(timing["runs"])
 
 
 @pytest.mark.parametrize(
@@ -152,6 +171,8 @@ def test_variants_differ_only_in_what_they_choose(monkeypatch):
         ("llama-3.2-3b", 3_212_749_824),
         ("llama-3.1-8b", 8_030_261_248),
         ("llama-3.1-70b", 70_553_706_496),
+        ("qwen3-8b", 8_190_735_360),
+        ("qwen3-8b-fp8", 8_190_735_360),
     ],
 )
 def test_shapes_have_the_published_number_of_parameters(name, parameters):
@@ -160,7 +181,8 @@ def test_shapes_have_the_published_number_of_parameters(name, parameters):
     attention = 2 * config["head_dim"] * (config["num_attention_heads"] + config["num_key_value_heads"])
     layers = config["num_hidden_layers"] * (attention + 3 * config["intermediate_size"] + 2)
     embeddings = config["vocab_size"] * (1 if config["tie_word_embeddings"] else 2)
-    assert config["hidden_size"] * (layers + embeddings + 1) == parameters
+    head_norms = 2 * config["head_dim"] * config["num_hidden_layers"] if config["model_type"] == "qwen3" else 0
+    assert config["hidden_size"] * (layers + embeddings + 1) + head_norms == parameters
     assert not model.has_weights
 
 
@@ -177,6 +199,14 @@ def test_mixed_lengths_vary_within_their_ranges_and_repeat():
     lengths = WORKLOADS["mixed"].lengths()
     assert lengths == WORKLOADS["mixed"].lengths() and len(set(lengths)) > 250
     assert all(128 <= inputs <= 2048 and 32 <= outputs <= 256 for inputs, outputs in lengths)
+
+
+def test_agents_share_their_prefix_and_nothing_more():
+    agents = WORKLOADS["agents"]
+    prompts = agents.prompts(100_000, "seed")
+    assert [len(prompt) for prompt in prompts] == [8192 + 256] * 64
+    assert len({tuple(prompt[:8192]) for prompt in prompts}) == 1 and len({prompt[8192] for prompt in prompts}) == 64
+    assert (str(agents), agents.cache_tokens()) == ("64 x 8192+256/256", 8192 + 64 * 512)
 
 
 def test_tokens_that_arrive_together_share_their_wait():

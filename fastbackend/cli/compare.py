@@ -56,6 +56,7 @@ def add_parser(subparsers: Any) -> None:
         metavar="N",
         help="timed runs (default: %(default)s)",
     )
+    add("--short-warm-up", action="store_true", help="warm each workload up with an eighth of its output tokens")
     add("--parts", action="store_true", help="also time attention alone, and attention with the linear layers")
     add(
         "--kv-cache-gib",
@@ -110,6 +111,7 @@ def run(options: argparse.Namespace) -> None:
         engine_arguments=options.engine_args,
         timeout=options.timeout,
         engine=engine,
+        short_warm_up=options.short_warm_up,
     )
     comparison = Comparison(settings)
     status = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)

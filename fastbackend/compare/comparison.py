@@ -42,6 +42,7 @@ class Settings:
     engine_arguments: Mapping[str, Any] = field(default_factory=dict)
     timeout: float = 900
     engine: str = "vllm"  # or "sglang"
+    short_warm_up: bool = False
 
 
 @dataclass
@@ -71,6 +72,11 @@ class Comparison:
         stock, timing = (self.sides[side].timings.get(workload) for side in (STOCK, variant))
         return stock.seconds / timing.seconds if stock and timing else None
 
+    def warm_up_speedup(self, variant: str, workload: str) -> float | None:
+        """Lower than `speedup` if a variant compiles something on first use that stock does not."""
+        stock, runs = (self._runs[side, workload] for side in (STOCK, variant))
+        return stock[0].seconds / runs[0].seconds if stock and runs else None
+
     def fits(self, variant: str, workload: Workload) -> bool:
         """Whether the model's context holds each request. It does for an engine that never started."""
         context = self.sides[variant].engine.get("context_tokens")
@@ -81,10 +87,12 @@ class Comparison:
         for variant, side in sides.items():
             for name, timing in side["timings"].items():
                 timing["speedup"] = self.speedup(variant, name)
+                timing["warm_up_speedup"] = self.warm_up_speedup(variant, name)
         report = {
             "format": _FORMAT,
             "model": self.settings.model.name,
             "engine_arguments": self.arguments,
+            "short_warm_up": self.settings.short_warm_up,
             "workloads": {name: asdict(workload) for name, workload in self.settings.workloads.items()},
             "sides": sides,
         }
@@ -139,9 +147,10 @@ class Comparison:
     def _time(self, name: str, variant: str, engine: Engine) -> None:
         workload, runs = self.settings.workloads[name], self._runs[variant, name]
         if self.fits(variant, workload):
-            runs.append(engine.call("run", workload))
+            short = self.settings.short_warm_up and not runs
+            runs.append(engine.call("run", workload.shortened() if short else workload, f"{name} {len(runs)}"))
         if timed := runs[1:]:
-            self.sides[variant].timings[name] = Timing.of(workload, timed)
+            self.sides[variant].timings[name] = Timing.of(workload, timed, warm_up=runs[0])
 
     def _score(self, variant: str, engine: Engine) -> None:
         tokens = engine.call("tokenize", sample_text())
@@ -156,5 +165,5 @@ class Comparison:
     def _profile(self, name: str, variant: str, engine: Engine) -> None:
         workload = self.settings.workloads[name]
         if self.fits(variant, workload):
-            _, kernels = engine.call("trace", "run", workload)
+            _, kernels = engine.call("trace", "run", workload, f"{name} profile")
             write_profile(kernels, self.settings.output / f"{variant}.{name}")

@@ -1,6 +1,5 @@
 """The child process behind `Engine`: holds one engine and answers calls over a pipe. Each engine has a subclass."""
 
-import random
 import signal
 import sys
 import traceback
@@ -45,11 +44,10 @@ class Driver(ABC):
             return [crc32(word.encode()) % self._vocabulary_size for word in text.split()]
         return list(self._tokenizer.encode(text))
 
-    def run(self, workload: Workload) -> Run:
+    def run(self, workload: Workload, seed: str = "") -> Run:
         """Time one call that generates the whole workload, on random tokens."""
-        vocabulary, draw = range(self._vocabulary_size), random.Random(0).choices
         wanted = [outputs for _, outputs in workload.lengths()]
-        run, generated = self._time([draw(vocabulary, k=inputs) for inputs, _ in workload.lengths()], wanted)
+        run, generated = self._time(workload.prompts(self._vocabulary_size, seed), wanted)
         if generated != wanted:
             raise RuntimeError(f"the engine did not generate every token of the workload {workload}")
         return run

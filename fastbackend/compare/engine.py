@@ -32,13 +32,13 @@ def variant_arguments(variant: str, engine: str) -> dict[str, Any]:
 
 
 def model_arguments(model: Model, cache_gib: float | None, engine: str) -> dict[str, Any]:
-    """Engine arguments for timing this model: no prefix cache, and with `cache_gib` a KV cache of that size."""
+    """Engine arguments for timing this model: its defaults, and with `cache_gib` a KV cache of that size."""
     dummy = {} if model.has_weights else {"load_format": "dummy", "skip_tokenizer_init": True}
     if engine == "vllm":
         cache = {} if cache_gib is None else fixed_cache_arguments(cache_gib)
-        return {"model": model.location, "enable_prefix_caching": False} | dummy | cache
+        return {"model": model.location} | dummy | cache
     cache = {} if cache_gib is None else sglang_cache_arguments(int(cache_gib * 2**30) // _token_bytes(model))
-    return {"model": model.location, "disable_radix_cache": True} | dummy | cache
+    return {"model": model.location} | dummy | cache
 
 
 def _token_bytes(model: Model) -> int:

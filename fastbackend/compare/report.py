@@ -75,7 +75,7 @@ def _notes(comparison: Comparison) -> Iterator[str]:
     for name, workload in comparison.settings.workloads.items():
         if not all(comparison.fits(variant, workload) for variant in comparison.sides):
             yield f"{name} ({workload}) was skipped: its requests are longer than the model's context."
-        elif caches and (needed := sum(map(sum, workload.lengths()))) > min(caches):
+        elif caches and (needed := workload.cache_tokens()) > min(caches):
             yield f"{name} has {needed:,} tokens, more than the KV cache holds, so some requests waited for room."
     if comparison.arguments.get("load_format") == "dummy":
         yield "The weights are dummies: the timings hold, but the agreement says little about accuracy."
