@@ -1,9 +1,10 @@
 """How the adapters attach to an engine, and stand back from a release that lacks what they attach to."""
 
-from collections.abc import Iterator
+import inspect
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from inspect import getattr_static
 from pkgutil import resolve_name
+from typing import Any
 
 from fastbackend.engines.report import Report
 
@@ -18,6 +19,26 @@ def hook_objection(*names: str) -> str | None:
             resolve_name(name if ":" in name else f"{name}:")
         except _MISMATCHES as error:
             return _objection(error)
+    return None
+
+
+def objection_of(check: Callable[..., str | None], *arguments: Any) -> str | None:
+    """What `check` objects to, which may be that the engine lacks something it reads."""
+    try:
+        return check(*arguments)
+    except _MISMATCHES as error:
+        return _objection(error)
+
+
+def subclass_objection(ours: type, base: type) -> str | None:
+    """Why the engine could not use our subclass of `base`. It would find that out only at the first step."""
+    if missing := sorted(getattr(ours, "__abstractmethods__", ())):
+        return _objection(f"{base.__name__} needs {', '.join(missing)}")
+    for name in vars(ours):
+        if inspect.isfunction(stock := getattr(base, name, None)) or inspect.ismethod(stock):
+            theirs, mine = (inspect.signature(method).parameters for method in (stock, getattr(ours, name)))
+            if new := sorted(theirs.keys() - mine.keys() - {"args", "kwargs"}):
+                return _objection(f"{base.__name__}.{name} takes {', '.join(new)}")
     return None
 
 
@@ -36,7 +57,7 @@ def guarded(part: str, report: Report) -> Iterator[None]:
 @contextmanager
 def replaced(owner: object, name: str, value: object) -> Iterator[None]:
     """Give an attribute of a module, class or instance another value inside this context. It must exist."""
-    stock, own = getattr_static(owner, name), name in vars(owner)
+    stock, own = inspect.getattr_static(owner, name), name in vars(owner)
     setattr(owner, name, value)
     try:
         yield
@@ -47,7 +68,7 @@ def replaced(owner: object, name: str, value: object) -> Iterator[None]:
             delattr(owner, name)
 
 
-def _objection(error: Exception) -> str:
+def _objection(error: Exception | str) -> str:
     # An ImportError ends with the module's path in brackets.
     cause = str(error).partition("\n")[0].partition(" (/")[0]
     return f"fastbackend cannot attach to this release: {cause}"

@@ -1,5 +1,10 @@
 """When the plugin acts, and what it leaves to stock code."""
 
+import importlib
+import inspect
+import sys
+from types import SimpleNamespace
+
 import pytest
 import torch
 import vllm
@@ -8,18 +13,20 @@ from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers.attention import Attention, ChunkedLocalAttention, EncoderOnlyAttention
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization import QuantizationConfig, register_quantization_config
+from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.platforms import current_platform
 from vllm.platforms.interface import DeviceCapability
 from vllm.plugins import load_general_plugins
 from vllm.utils.torch_utils import set_default_torch_dtype
-from vllm.v1.attention import selector
+from vllm.v1.attention.backend import AttentionImpl
 from vllm.v1.attention.backends import registry
+from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
 from vllm.v1.worker.worker_base import WorkerBase
-from vllm_engine import engine_config, start
+from vllm_engine import Worker, engine_config, start
 
 from fastbackend.engines.report import Report
-from fastbackend.engines.vllm import register
-from fastbackend.engines.vllm.backend import Backend
+from fastbackend.engines.vllm import register, selection
+from fastbackend.engines.vllm.backend import Backend, Impl
 from fastbackend.engines.vllm.selection import selecting_attention
 from fastbackend.ops import invariance
 
@@ -115,28 +122,115 @@ def test_batch_invariance_reaches_the_ops_on_hopper(checkpoint, monkeypatch, chi
     assert invariance.is_batch_invariant()
 
 
-def test_untested_release_gets_a_warning_and_no_fusion(checkpoint, log_lines, monkeypatch):
-    monkeypatch.setattr(vllm, "__version__", "0.30.0")
-    start(checkpoint())
-    warning, line = log_lines
-    assert "not tested with this release" in warning
-    assert "fusion x1 (vLLM 0.30.0 is neither 0.26 nor 0.35)" in line
+def test_old_driver_runs_stock_code(checkpoint, log_lines, monkeypatch):
+    monkeypatch.setattr("cuda.bindings.driver.cuDriverGetVersion", lambda: (0, 12080))
+    assert parts_in_use(start(checkpoint(), attention_backend="CUSTOM")) == set()
+    assert "(the driver runs CUDA up to 12.8, and the kernels need 13.0: install driver 580" in log_lines[0]
 
 
-def test_missing_hook_is_named(checkpoint, monkeypatch):
-    monkeypatch.delattr(selector, "_cached_get_attn_backend")
-    with pytest.raises(RuntimeError, match=r"cannot attach to vLLM .*_cached_get_attn_backend"):
-        start(checkpoint())
-
-
-def test_missing_registry_stops_only_an_engine_that_chose_us(monkeypatch):
-    monkeypatch.delattr(registry, "register_backend")
-    with pytest.raises(RuntimeError, match=r"cannot attach to vLLM .*register_backend"):
-        register()
+def test_custom_for_one_kind_of_layer_sets_everything_up(checkpoint, log_lines, monkeypatch):
     monkeypatch.delenv("VLLM_ATTENTION_BACKEND")
+    monkeypatch.setattr(invariance, "_on", False)
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    model = checkpoint("gemma2", sliding_window=32, layer_types=["sliding_attention", "full_attention"])
+    worker = start(model, attention_config={"backend_per_kind": {"full_attention": "CUSTOM"}})
+    assert [layer.attn_backend is Backend for layer in worker.layers.values()] == [False, True]
+    assert invariance.is_batch_invariant()
+    assert "attention x1 (CUSTOM was asked for in other layers)" in log_lines[0]
+
+
+def test_custom_for_the_drafter_alone_sets_everything_up(checkpoint, monkeypatch):
+    monkeypatch.delenv("VLLM_ATTENTION_BACKEND")
+    model = checkpoint()
+    drafter = dict(method="draft_model", model=str(model), num_speculative_tokens=2, attention_backend="CUSTOM")
+    assert parts_in_use(start(model, speculative_config=drafter)) == {"linear", "fusion"}
+
+
+def test_adaptive_verification_gets_stock_attention(checkpoint, log_lines):
+    config = engine_config(checkpoint())
+    config.speculative_config = SimpleNamespace(enable_adaptive_verification=True)
+    report = Report()
+    with (
+        set_current_vllm_config(config),
+        set_default_torch_dtype(torch.float16),
+        selecting_attention(config, None, report),
+    ):
+        assert Attention(4, 64, 1.0, cache_config=config.cache_config).attn_backend is not Backend
+    assert "attention x1 (adaptive verification)" in str(report)
+
+
+@pytest.mark.parametrize("load_format", ["auto", "ipc_cache", "model_share"])
+def test_weights_of_another_process_keep_stock_names_and_layouts(checkpoint, monkeypatch, load_format):
+    """As those loaders do, this builds the model and never lets a kernel process its weights."""
+
+    def build(vllm_config):
+        with set_default_torch_dtype(torch.float16), torch.device("meta"):
+            return initialize_model(vllm_config)
+
+    def layout():
+        config = engine_config(model)
+        config.load_config.load_format = load_format
+        worker = Worker(config)
+        worker.load_model()
+        return type(worker.model), list(worker.model.state_dict()), parts_in_use(worker)
+
+    model = checkpoint()
+    monkeypatch.setattr("vllm_engine.get_model", build)
+    *ours, parts = layout()
+    assert {"attention", "linear"} <= parts
+    if load_format != "auto":
+        monkeypatch.delenv("VLLM_ATTENTION_BACKEND")
+        assert ours == list(layout()[:2])
+
+
+def test_version_number_decides_nothing(checkpoint, log_lines, monkeypatch):
+    monkeypatch.setattr(vllm, "__version__", "9.0.0")
+    assert parts_in_use(start(checkpoint())) == {"attention", "linear", "fusion"}
+    assert len(log_lines) == 1
+
+
+@pytest.mark.parametrize(
+    ("module", "parts"),
+    [
+        ("selection", {"linear", "fusion"}),
+        ("linear", {"attention", "fusion"}),
+        ("fusion", {"attention", "linear"}),
+        ("loading", set()),
+    ],
+)
+def test_part_that_cannot_be_imported_alone_goes_to_stock_code(checkpoint, log_lines, monkeypatch, module, parts):
+    monkeypatch.delenv("VLLM_ATTENTION_BACKEND")
+    importlib.import_module("fastbackend.engines.vllm.fusion")
+    monkeypatch.setitem(sys.modules, f"fastbackend.engines.vllm.{module}", None)
+    assert parts_in_use(start(checkpoint(), attention_backend="CUSTOM")) == parts
+    [line] = log_lines
+    assert line.count("fastbackend cannot attach to this release") == 1
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "value", "reason"),
+    [
+        (Impl, "__abstractmethods__", frozenset({"prepare"}), "AttentionImpl needs prepare"),
+        (AttentionImpl, "forward", lambda self, layer, mask: None, "AttentionImpl.forward takes mask"),
+        (selection, "BATCH_FIELDS", {"lengths"}, "CommonAttentionMetadata has no lengths"),
+    ],
+    ids=["abstract method", "argument", "field"],
+)
+def test_changed_attention_contract_goes_to_stock_code(checkpoint, log_lines, monkeypatch, owner, name, value, reason):
+    monkeypatch.setattr(owner, name, value)
+    assert parts_in_use(start(checkpoint(), attention_backend="CUSTOM")) == {"linear", "fusion"}
+    assert f"attention x2 (fastbackend cannot attach to this release: {reason})" in log_lines[0]
+
+
+def test_missing_registry_leaves_vllm_alone(log_lines, monkeypatch):
+    monkeypatch.delattr(registry, "register_backend")
     stock_init = WorkerBase.__init__
     register()
+    monkeypatch.delenv("VLLM_ATTENTION_BACKEND")
+    register()
     assert WorkerBase.__init__ is stock_init
+    [line] = log_lines
+    assert "took: nothing" in line and "register_backend" in line
 
 
 @pytest.mark.parametrize(
@@ -189,6 +283,14 @@ def test_unaligned_linear_layer_alone_goes_to_stock_code(checkpoint, log_lines):
         (Attention, dict(alibi_slopes=[0.5] * 4), "ALiBi"),
         (Attention, dict(head_size=512), "head_size not supported"),
         (Attention, dict(head_size_v=32), "keys and values differ in size"),
+        (Attention, dict(attn_backend=TritonAttentionBackend), "the model names its own backend"),
+        pytest.param(
+            *(Attention, dict(query_pre_quantized=True), "the layer needs query_pre_quantized"),
+            marks=pytest.mark.skipif(
+                "query_pre_quantized" not in inspect.signature(Attention).parameters,
+                reason="this vLLM has no such query",
+            ),
+        ),
         (EncoderOnlyAttention, {}, "attention type"),
         (ChunkedLocalAttention, dict(attention_chunk_size=32), "not a plain attention layer"),
     ],
@@ -197,7 +299,11 @@ def test_unsupported_attention_layer_alone_goes_to_stock_code(checkpoint, layer,
     config = engine_config(checkpoint(), attention_backend="CUSTOM")
     common = dict(num_heads=4, head_size=64, scale=1.0, cache_config=config.cache_config)
     report = Report()
-    with set_current_vllm_config(config), set_default_torch_dtype(torch.float16), selecting_attention(None, report):
+    with (
+        set_current_vllm_config(config),
+        set_default_torch_dtype(torch.float16),
+        selecting_attention(config, None, report),
+    ):
         assert Attention(prefix="layers.0", **common).attn_backend is Backend
         assert not issubclass(layer(prefix="layers.1", **common | arguments).attn_backend, Backend)
     assert f"attention x1 ({reason}" in str(report)

@@ -1,35 +1,35 @@
 """The vLLM plugin. Every vLLM process calls `register`; the rest is imported only by a worker that chose us."""
 
+import logging
 import os
 from functools import partial, wraps
+from multiprocessing import parent_process
 from typing import Any
 
+from fastbackend.engines.hooks import hook_objection, objection_of
 from fastbackend.engines.parts import disabled_parts
-from fastbackend.engines.support import experimental_sm100, require_hooks
+from fastbackend.engines.support import experimental_sm100
 
 _SELECTOR = "VLLM_ATTENTION_BACKEND"
 _BACKEND = f"{__name__}.backend.Backend"
-# vLLM hashes every getter in its table of environment variables into the key of its compile cache.
-COMPILE_FACTOR = "FASTBACKEND_BUILD"
 
 _REGISTRATION_HOOKS = (
     "vllm.envs:environment_variables",
     "vllm.v1.attention.backends.registry:register_backend",
     "vllm.v1.attention.backends.registry:AttentionBackendEnum.CUSTOM.is_overridden",
     "vllm.v1.worker.worker_base:WorkerBase.load_model",
+    "vllm.v1.worker.worker_base:WorkerBase.get_model",
 )
-_LOADING_HOOKS = (f"{__name__}.loading", "vllm.v1.attention.selector:_cached_get_attn_backend")
+
+# vLLM gives a handler only to loggers below its own.
+logger = logging.getLogger("vllm.fastbackend")
 
 
 def register() -> None:
-    from vllm import __version__
-
-    try:
-        require_hooks("vllm", __version__, *_REGISTRATION_HOOKS)
-    except RuntimeError:
-        if _named_in_environment():
-            raise
-        return  # Stock vLLM must still start. It refuses CUSTOM itself, since nothing is registered.
+    if objection := hook_objection(*_REGISTRATION_HOOKS):
+        if _named_in_environment() and parent_process() is None:
+            _say_nothing_is_taken(objection)
+        return  # vLLM refuses CUSTOM itself, since nothing is registered.
 
     from vllm import envs
     from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
@@ -50,19 +50,49 @@ def register() -> None:
     @wraps(stock_init)
     def init(worker: Any, *args: Any, **kwargs: Any) -> None:
         stock_init(worker, *args, **kwargs)
-        envs.environment_variables.pop(COMPILE_FACTOR, None)  # An earlier engine in this process may have left it.
-        if _named_in_environment() or is_our_slot(worker.vllm_config.attention_config.backend):
-            require_hooks("vllm", __version__, *_LOADING_HOOKS)
-            from fastbackend.engines.vllm.loading import load_model
-
-            worker.load_model = partial(load_model, worker, worker.load_model)
+        config = worker.vllm_config
+        if (_named_in_environment() or _slots(config)) and (objection := objection_of(_attach, worker)):
+            give_up_slots(config)
+            if worker.rank == 0:
+                _say_nothing_is_taken(objection)
 
     WorkerBase.__init__ = init
 
 
+def _attach(worker: Any) -> None:
+    from fastbackend.engines.vllm.loading import attach
+
+    attach(worker)
+
+
+def _say_nothing_is_taken(objection: str) -> None:
+    logger.warning("fastbackend took: nothing. Left to stock: everything (%s).", objection)
+
+
 def is_our_slot(backend: Any) -> bool:
     """Whether this member of vLLM's backend enum is CUSTOM, and no other plugin holds that name."""
-    return backend is not None and backend.name == "CUSTOM" and backend.get_path() == _BACKEND
+    return getattr(backend, "name", None) == "CUSTOM" and backend.get_path() == _BACKEND
+
+
+def chosen_for_all_layers(config: Any) -> bool:
+    return _named_in_environment() or is_our_slot(config.attention_config.backend)
+
+
+def _slots(config: Any) -> list[tuple[dict[str, Any], str]]:
+    """Each setting that names us: for the model, for one kind of layer, or for the drafter.
+
+    Stock engines come through here too, so nothing is taken for granted.
+    """
+    attention, drafter = (getattr(config, name, None) for name in ("attention_config", "speculative_config"))
+    tables = [getattr(settings, "__dict__", {}) for settings in (attention, drafter)]
+    tables.append(getattr(attention, "backend_per_kind", {}))
+    return [(table, key) for table in tables for key, value in table.items() if is_our_slot(value)]
+
+
+def give_up_slots(config: Any) -> None:
+    """Let vLLM choose its attention wherever we were named."""
+    for table, key in _slots(config):
+        table[key] = None
 
 
 def _named_in_environment() -> bool:

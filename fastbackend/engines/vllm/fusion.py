@@ -4,26 +4,31 @@ FP8 layers that scale their input by token or block need two more, which quantiz
 The modules, their parameters and their names stay vLLM's, so loading, reloading and sharding are untouched.
 """
 
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import MethodType
 from typing import Any
+from unittest.mock import patch
 
 import torch
-import vllm
 from torch import Tensor, nn
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
+from vllm.model_executor.model_loader import utils as loader
+from vllm.model_executor.models.registry import ModelRegistry
 
 from fastbackend import add_rms_norm, gated_linear, rms_norm
 from fastbackend.engines.modules import forward_is, mlp_objection, residual_norms
 from fastbackend.engines.report import Report
-from fastbackend.engines.support import norm_objection, rope_objection, version_objection
+from fastbackend.engines.support import norm_objection, rope_objection
 from fastbackend.engines.vllm.backend import Backend
 from fastbackend.engines.vllm.fp8 import kernel_of, method_objection, operands_of
-from fastbackend.engines.vllm.linear import LinearMethod, is_ours
+from fastbackend.engines.vllm.linear import LinearMethod, is_ours, weights_objection
 from fastbackend.engines.vllm.rope_attention import rope_attention, split_graph_like_attention
+from fastbackend.engines.vllm.versions import maps_weights
 
 _MODELS = "vllm.model_executor.models"
 # Its classes whose `forward` does what its replacement below does.
@@ -41,7 +46,7 @@ _LAYERS = (
 def fusion_objection(config: VllmConfig) -> str | None:
     if config.lora_config is not None:
         return "LoRA"
-    return method_objection(config) or version_objection("vllm", vllm.__version__)
+    return method_objection(config)
 
 
 def fuse(modules: list[nn.Module], config: VllmConfig, objection: str | None, report: Report) -> None:
@@ -135,3 +140,24 @@ def _mlp_forward(self: Any, x: Any) -> Tensor:
     if gate_up := operands_of(self.gate_up_proj):
         return self.down_proj(gate_up.gated_linear(x, operands_of(self.down_proj)))[0]
     return self.down_proj(gated_linear(x.contiguous(), self.gate_up_proj.weight, constant_weight=True))[0]
+
+
+def objection(config: VllmConfig) -> str | None:
+    return weights_objection(config) or fusion_objection(config)
+
+
+def building(config: VllmConfig, objection: str | None) -> AbstractContextManager[None]:
+    return nullcontext() if objection or maps_weights(config) else native_llama()
+
+
+take = fuse
+
+
+@contextmanager
+def native_llama() -> Iterator[None]:
+    """Build Llama from vLLM's own layers, which fusion knows. 0.35 ships them, but defaults to Transformers."""
+    name = "LlamaForCausalLM"
+    with patch.dict(ModelRegistry.models), patch.dict(loader._MODEL_ARCH_BY_HASH, clear=True):
+        if getattr(ModelRegistry.models[name], "class_name", None) == "TransformersForCausalLM":
+            ModelRegistry.register_model(name, f"vllm.model_executor.models.llama:{name}")
+        yield

@@ -1,5 +1,6 @@
 """Runs vLLM's unquantized linear layers and LM heads on `linear`."""
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import Tensor, nn
@@ -15,7 +16,10 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 from fastbackend import linear
 from fastbackend.engines.modules import weight_objection
 from fastbackend.engines.report import Report
-from fastbackend.engines.vllm.fp8 import kernel_of
+from fastbackend.engines.support import e4m3_objection
+from fastbackend.engines.vllm.fp8 import kernel_of, method_objection, selecting_fp8_kernel
+from fastbackend.engines.vllm.loading import capability
+from fastbackend.engines.vllm.versions import maps_weights
 
 
 # Only the layer's method is replaced. Collectives and LoRA are in the code around it, and keep working.
@@ -62,3 +66,15 @@ def _layer_objection(layer: nn.Module) -> str | None:
     if type(layer.quant_method) not in _REPLACEMENTS:
         return f"run by {type(layer.quant_method).__name__}"
     return weight_objection(layer)
+
+
+objection = weights_objection
+
+
+def building(config: VllmConfig, objection: str | None) -> AbstractContextManager[None]:
+    mapped = "another process laid out the weights" if maps_weights(config) else None
+    return selecting_fp8_kernel(objection or mapped or method_objection(config) or e4m3_objection(capability()))
+
+
+def take(modules: list[nn.Module], config: VllmConfig, objection: str | None, report: Report) -> None:
+    take_linear_layers(modules, objection, report)

@@ -1,84 +1,107 @@
-"""Loads a worker's models with our attention backend, then hands their other layers to our kernels."""
+"""Loads a worker's models with our attention backend, then hands their other layers to our kernels.
+
+Each part's module is imported on its own, so that a release which lacks what one needs still gets the others.
+"""
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack
+from functools import partial
+from importlib import import_module
 from typing import Any
 
-import torch
-import vllm
+from torch import nn
 from vllm import envs
 from vllm.config import VllmConfig
-from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
 from fastbackend import set_batch_invariant
 from fastbackend.engines.digest import source_digest
+from fastbackend.engines.hooks import guarded, hook_objection, objection_of
 from fastbackend.engines.parts import DISABLE, PARTS, disabled_parts
 from fastbackend.engines.report import Report
-from fastbackend.engines.support import (
-    chip_objection,
-    dtype_objection,
-    e4m3_objection,
-    invariance_objection,
-    version_warning,
-)
-from fastbackend.engines.vllm import COMPILE_FACTOR
-from fastbackend.engines.vllm.fp8 import method_objection, selecting_fp8_kernel
-from fastbackend.engines.vllm.fusion import fuse, fusion_objection
-from fastbackend.engines.vllm.linear import take_linear_layers, weights_objection
-from fastbackend.engines.vllm.selection import selecting_attention
-from fastbackend.engines.vllm.versions import native_llama
+from fastbackend.engines.support import chip_objection, dtype_objection, invariance_objection
+from fastbackend.engines.vllm import give_up_slots, logger
 
-# vLLM gives a handler only to loggers below its own.
-logger = init_logger("vllm.fastbackend")
+_MODULES = {"attention": "selection", "linear": "linear", "fusion": "fusion"}
+_SELECTOR = "vllm.v1.attention.selector:_cached_get_attn_backend"
+_UNSERVED = {
+    "experts": ["RoutedExperts"],
+    "recurrent mixer": ["MambaBase"],
+    "vision attention": ["MMEncoderAttention"],
+}
+
+Objections = dict[str, str | None]
 
 
-def load_model(worker: Any, stock_load: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    if worker.rank == 0 and (warning := version_warning("vllm", vllm.__version__)):
-        logger.warning("%s", warning)
+def attach(worker: Any) -> None:
+    """Called before the worker has a model runner, whose drafter may copy the configuration."""
     config = worker.vllm_config
     objections = _objections(config)
-    build = f"{source_digest()} {objections}"
-    envs.environment_variables[COMPILE_FACTOR] = lambda: build
-
     set_batch_invariant(envs.VLLM_BATCH_INVARIANT)
-    report = Report()
-    model_classes = nullcontext() if objections["fusion"] else native_llama()
-    fp8_objection = objections["linear"] or method_objection(config) or e4m3_objection(_capability())
-    with selecting_attention(objections["attention"], report), selecting_fp8_kernel(fp8_objection), model_classes:
+    if isinstance(config.additional_config, dict):
+        # vLLM hashes this into the key of its compile cache, which knows nothing of plugins.
+        config.additional_config = config.additional_config | {"fastbackend": f"{source_digest()} {objections}"}
+    worker.load_model = partial(_load_model, worker, objections, worker.load_model)
+
+
+def _module_name(part: str) -> str:
+    return f"{__package__}.{_MODULES[part]}"
+
+
+def _load_model(
+    worker: Any, objections: Objections, stock_load: Callable[..., None], *args: Any, **kwargs: Any
+) -> None:
+    config, report, parts = worker.vllm_config, Report(), {}
+    with ExitStack() as building:
+        if missing := hook_objection(_module_name("attention"), _SELECTOR):
+            report.decide("attention", missing)
+            give_up_slots(config)
+        else:
+            selection = import_module(_module_name("attention"))
+            building.enter_context(selection.selecting_attention(config, objections["attention"], report))
+        for name in "linear", "fusion":
+            with guarded(name, report):
+                parts[name] = import_module(_module_name(name))
+                building.enter_context(parts[name].building(config, objections[name]))
         stock_load(*args, **kwargs)
 
     # Nothing is traced before the first forward pass. A draft model may share layers with its target.
-    models = [worker.get_model(), worker.get_draft_model()]
-    modules = list(torch.nn.ModuleList(model for model in models if isinstance(model, torch.nn.Module)).modules())
-    take_linear_layers(modules, objections["linear"], report)
-    fuse(modules, config, objections["fusion"], report)
+    models = [worker.get_model()]
+    with guarded("drafter", report):
+        models += [worker.get_draft_model()] if config.speculative_config else []
+    modules = list(nn.ModuleList(model for model in models if isinstance(model, nn.Module)).modules())
+    for name, part in parts.items():
+        with guarded(name, report):
+            part.take(modules, config, objections[name], report)
+    report.count_unserved(modules, _UNSERVED)
     if worker.rank == 0:
         logger.info("%s", report)
 
 
-def _objections(config: VllmConfig) -> dict[str, str | None]:
+def _objections(config: VllmConfig) -> Objections:
     """For each part, why this engine cannot use it in any layer."""
     disabled = disabled_parts()
     if objection := _engine_objection(config):
         return dict.fromkeys(PARTS, objection)
-    objections = {
-        "attention": None,
-        "linear": weights_objection(config),
-        "fusion": weights_objection(config) or fusion_objection(config),
-    }
-    return objections | dict.fromkeys(disabled, DISABLE)
+    return {part: DISABLE if part in disabled else objection_of(_part_objection, part, config) for part in PARTS}
 
 
-def _capability() -> Any:
+def _part_objection(part: str, config: VllmConfig) -> str | None:
+    module = import_module(_module_name(part))
+    return module.release_objection() if part == "attention" else module.objection(config)
+
+
+def capability() -> Any:
     # Some AMD chips also call themselves 9.0.
-    capability = None if current_platform.is_rocm() else current_platform.get_device_capability()
-    return capability and tuple(capability)
+    found = None if current_platform.is_rocm() else current_platform.get_device_capability()
+    return found and tuple(found)
 
 
 def _engine_objection(config: VllmConfig) -> str | None:
+    if not isinstance(config.additional_config, dict):
+        return "additional_config is not a dict, so the compile cache could not tell our graphs from stock's"
     return (
-        chip_objection(_capability())
+        chip_objection(capability())
         or dtype_objection(config.model_config.dtype)
-        or (invariance_objection(_capability()) if envs.VLLM_BATCH_INVARIANT else None)
+        or (invariance_objection(capability()) if envs.VLLM_BATCH_INVARIANT else None)
     )

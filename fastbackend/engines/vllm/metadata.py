@@ -11,6 +11,12 @@ from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuild
 
 from fastbackend.engines.plans import Plans, empty_plans, plan_step
 
+# What `Builder.build` reads of vLLM's batch.
+BATCH_FIELDS = {
+    *("causal", "num_reqs", "num_actual_tokens", "max_query_len"),
+    *("query_start_loc", "seq_lens", "block_table_tensor"),
+}
+
 
 @dataclass
 class Metadata:
