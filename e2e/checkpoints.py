@@ -21,6 +21,9 @@ _COMMON = {
 }
 _LLAMA_8B = json.loads((resolve_model("llama-3.1-8b").folder / "config.json").read_text())
 _GEMMA = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
+_MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_interleaved": True}
+# Their norms scale by the weight plus one.
+_OFFSET_NORMS = ("gemma2", "gemma3_text", "qwen3_5_text")
 
 
 def _heads(heads, kv_heads, size):
@@ -29,6 +32,20 @@ def _heads(heads, kv_heads, size):
 
 CONFIGS = {
     "llama": _LLAMA_8B | {"num_hidden_layers": 3, "vocab_size": 8192, "bos_token_id": 1, "eos_token_id": 2},
+    "llama-small": _COMMON | _heads(8, 2, 128) | {"model_type": "llama"},
+    "phi3": _COMMON
+    | _heads(8, 2, 128)
+    | {"model_type": "phi3", "partial_rotary_factor": 0.75, "original_max_position_embeddings": 8192}
+    | {"pad_token_id": 0, "eos_token_id": 2},
+    "qwen3.5": _COMMON
+    | _heads(4, 2, 256)
+    | {
+        "model_type": "qwen3_5_text",
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_num_key_heads": 4,
+        "linear_num_value_heads": 8,
+        "rope_parameters": _MROPE | {"partial_rotary_factor": 0.25, "mrope_section": [11, 11, 10]},
+    },
     "mistral": _COMMON | _heads(8, 2, 128) | {"model_type": "mistral", "sliding_window": WINDOW},
     "qwen2.5": _COMMON | _heads(14, 2, 64) | {"model_type": "qwen2", "hidden_size": 896},
     "qwen3": _COMMON | _heads(16, 8, 128) | {"model_type": "qwen3"},
@@ -51,37 +68,57 @@ CONFIGS = {
         "hidden_size_per_layer_input": 0,
     },
 }
+VISION_LANGUAGE = {
+    "model_type": "qwen3_vl",
+    "text_config": _COMMON | _heads(8, 2, 128) | {"rope_parameters": _MROPE | {"mrope_section": [24, 20, 20]}},
+    "vision_config": {
+        "depth": 2,
+        "hidden_size": 256,
+        "intermediate_size": 512,
+        "num_heads": 4,
+        "out_hidden_size": _COMMON["hidden_size"],
+        "deepstack_visual_indexes": [0],
+    },
+}
 
 
 @torch.no_grad()
-def write_checkpoint(name, folder, device):
-    from transformers import AutoConfig, AutoModelForCausalLM
+def random_model(settings, device, seed=0):
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-    settings = deepcopy(CONFIGS[name])
-    # vLLM 0.26 wants the unused K and V weights of sharing layers, which Transformers would not create.
-    sharing_layers = settings.pop("num_kv_shared_layers", 0)
-    config = AutoConfig.for_model(**settings)
-    torch.manual_seed(0)
+    config = AutoConfig.for_model(**deepcopy(settings))
+    kind = AutoModelForImageTextToText if "vision_config" in settings else AutoModelForCausalLM
+    torch.manual_seed(seed)
     with torch.device(device):
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        model = kind.from_config(config, dtype=torch.bfloat16)
     for parameter in model.parameters():
-        if parameter.dim() == 2:
-            parameter.normal_(std=parameter.shape[1] ** -0.5)
+        if parameter.dim() > 1:
+            parameter.normal_(std=parameter[0].numel() ** -0.5)
         else:  # biases and norm weights, which start out as constants that would hide a mistake
             parameter.add_(torch.randn_like(parameter), alpha=0.2)
-    offset = 1 if name in ("gemma2", "gemma3") else 0  # their norms scale by the weight plus one
+    decoder, offset = model.get_decoder(), int(config.model_type in _OFFSET_NORMS)
     if config.tie_word_embeddings:
         # Mixed signs in the last norm, or the likeliest next token would always be the current one.
-        model.model.norm.weight.normal_(mean=-offset)
+        decoder.norm.weight.normal_(mean=-offset)
     else:
         model.get_input_embeddings().weight.normal_()
-    for layer in model.model.layers:
-        attention = layer.self_attn
+    for attention in (layer.self_attn for layer in decoder.layers if hasattr(layer, "self_attn")):
         gain = SCORE_STD / (attention.scaling * attention.head_dim**0.5)
         if hasattr(attention, "q_norm"):
             attention.q_norm.weight.add_(offset).mul_(gain).sub_(offset)
         else:
-            attention.q_proj.weight.mul_(gain)
+            projection = attention.qkv_proj if hasattr(attention, "qkv_proj") else attention.q_proj
+            projection.weight[: attention.o_proj.in_features].mul_(gain)
+    return model
+
+
+def write_checkpoint(name, folder, device, seed=0):
+    """Returns the engine's arguments, and where the model is."""
+    settings = dict(CONFIGS[name])
+    # vLLM 0.26 wants the unused K and V weights of sharing layers, which Transformers would not create.
+    sharing_layers = settings.pop("num_kv_shared_layers", 0)
+    model = random_model(settings, device, seed)
     if sharing_layers:
         model.config.num_kv_shared_layers = sharing_layers
     model.save_pretrained(folder)
+    return {"model": str(folder), "skip_tokenizer_init": True}, folder

@@ -2,6 +2,7 @@
 
 import json
 import os
+from pathlib import Path
 
 from fastbackend.engines.support import ENGINE_NAMES
 
@@ -10,5 +11,11 @@ if ENGINE not in ENGINE_NAMES:
     raise ValueError(f"FASTBACKEND_E2E_ENGINE must be {' or '.join(ENGINE_NAMES)}, got {ENGINE!r}")
 SMOLLM2 = os.environ.get("FASTBACKEND_E2E_SMOLLM2", "HuggingFaceTB/SmolLM2-135M-Instruct")
 ENGINE_ARGUMENTS = json.loads(os.environ.get("FASTBACKEND_E2E_ENGINE_ARGS", "{}"))
+CASE_NAMES = set(os.environ.get("FASTBACKEND_E2E_CASES", "").split(",")) - {""}
 OUTPUT = os.environ.get("FASTBACKEND_E2E_OUTPUT")
 TIMEOUT = float(os.environ.get("FASTBACKEND_E2E_TIMEOUT", "600"))
+
+
+def this_folder_on_the_path():
+    """The variable that lets an engine's processes import modules of these tests."""
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), str(Path(__file__).parent)]))}

@@ -1,31 +1,67 @@
-"""Measures an engine's log-probabilities against Transformers in fp32."""
+"""Measures an engine against Transformers in fp32, and Transformers' own rounding against the same."""
 
 import torch
+from in_engine import picture
 
 
-def load_reference(location, device):
-    from transformers import AutoModelForCausalLM
+def load_reference(location, device, dtype=torch.float32):
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
+    sees = hasattr(AutoConfig.from_pretrained(location), "vision_config")
+    kind = AutoModelForImageTextToText if sees else AutoModelForCausalLM
     # Only the eager implementation applies a soft cap.
-    model = AutoModelForCausalLM.from_pretrained(location, dtype=torch.float32, attn_implementation="eager")
-    return model.to(device)
+    return kind.from_pretrained(location, dtype=dtype, attn_implementation="eager").to(device)
+
+
+def _through_e4m3(rows):
+    scale = rows.float().abs().amax(-1, keepdim=True).clamp_min(1e-12) / 448
+    return ((rows / scale).to(torch.float8_e4m3fn).float() * scale).to(rows.dtype)
+
+
+def load_rounded(location, device, fp8):
+    """The model in bf16. With `fp8`, its projections' weights and inputs are rounded to e4m3 too, row by row."""
+    model = load_reference(location, device, torch.bfloat16)
+    for name, layer in model.named_modules():
+        if fp8 and name.endswith("_proj"):
+            layer.weight.data = _through_e4m3(layer.weight.data)
+            layer.register_forward_pre_hook(lambda _, inputs: _through_e4m3(inputs[0]))
+    return model
+
+
+def _logprobs(model, tokens):
+    ids, image = torch.tensor([tokens], device=model.device), {}
+    if hasattr(model.config, "vision_config"):
+        from transformers import AutoProcessor
+
+        pixels = AutoProcessor.from_pretrained(model.name_or_path).image_processor(picture(), return_tensors="pt")
+        image = {**pixels.to(model.device), "mm_token_type_ids": (ids == model.config.image_token_id).int()}
+    with torch.backends.cudnn.flags(enabled=False):  # Its convolutions round to TF32.
+        return model(ids, use_cache=False, **image).logits[0].float().log_softmax(-1)
 
 
 @torch.inference_mode()
-def position_errors(model, requests):
+def position_errors(model, requests, rounded=None):
     """For each scored position, the mean absolute error over the tokens that the engine listed there.
 
     The reference reads the engine's own tokens, so an early difference in what was generated does not grow.
+    With `rounded`, the errors are that model's instead of the engine's.
     """
-    errors, context, exact = [], [], None
+    errors, context, exact, coarse = [], [], None, None
     for request in sorted(requests, key=lambda request: request.tokens[:-1], reverse=True):
         # In this order a prefix follows a text that it begins, whose forward pass serves it too.
         if request.tokens[:-1] != context[: len(request.tokens) - 1]:
             context = request.tokens[:-1]
-            exact = model(torch.tensor([context], device=model.device), use_cache=False).logits[0].log_softmax(-1)
+            exact, coarse = _logprobs(model, context), rounded and _logprobs(rounded, context)
         rows = [position - 1 for position, listed in request.logprobs.items() for _ in listed]
         tokens = [token for listed in request.logprobs.values() for token in listed]
         found = torch.tensor([value for listed in request.logprobs.values() for value in listed.values()])
-        differences = (found - exact[rows, tokens].cpu()).abs()
+        differences = ((coarse[rows, tokens].cpu() if rounded else found) - exact[rows, tokens].cpu()).abs()
         errors += [part.mean() for part in differences.split([len(listed) for listed in request.logprobs.values()])]
     return torch.stack(errors)
+
+
+@torch.inference_mode()
+def embeddings(model, prompts):
+    """The last token's final state, at unit length."""
+    states = [model.model(torch.tensor([prompt], device=model.device)).last_hidden_state[0, -1] for prompt in prompts]
+    return torch.nn.functional.normalize(torch.stack(states).float()).cpu()

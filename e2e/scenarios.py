@@ -4,7 +4,8 @@ from contextlib import closing
 from itertools import accumulate
 from typing import NamedTuple
 
-from environment import ENGINE, ENGINE_ARGUMENTS, TIMEOUT
+import in_engine
+from environment import ENGINE, ENGINE_ARGUMENTS, TIMEOUT, this_folder_on_the_path
 
 from fastbackend.compare.accuracy import Scored, sample_text
 from fastbackend.compare.engine import (
@@ -18,7 +19,6 @@ from fastbackend.compare.trace import Kernel, write_profile
 
 STEP_TOKENS = 1280
 SHARED_PREFIX = 1100
-DRAFT_TOKENS = 3
 
 _VLLM_ARGUMENTS = fixed_cache_arguments(0.5) | {
     "max_model_len": 4096,
@@ -36,20 +36,13 @@ _SGLANG_ARGUMENTS = sglang_cache_arguments(32768) | {
     "cuda_graph_bs_prefill": [64, 256, 1152],
     "sampling_backend": "pytorch",  # All requests are greedy, and FlashInfer's sampler would have to be compiled.
 }
-_ARGUMENTS = {"vllm": _VLLM_ARGUMENTS, "sglang": _SGLANG_ARGUMENTS}[ENGINE]
-NGRAM_ARGUMENTS = {
-    "speculative_config": {
-        "method": "ngram",
-        "num_speculative_tokens": DRAFT_TOKENS,
-        "prompt_lookup_min": 1,
-        "prompt_lookup_max": 4,
-    }
-}
+COMMON_ARGUMENTS = {"vllm": _VLLM_ARGUMENTS, "sglang": _SGLANG_ARGUMENTS}[ENGINE]
 
 
 class Outcome(NamedTuple):
     requests: list[Scored]
     kernels: list[Kernel]
+    acceptance: float | None = None  # the share of drafted tokens
 
 
 def _passages(text, lengths):
@@ -105,20 +98,56 @@ def alone_and_among_others(engine, text):
     return Outcome(alone + requests, kernels)
 
 
+def drafted_decode(engine, text):
+    outcome = _score_decode_steps(engine, _passages(text, [900, 513, 300, 190, 150]), [120, 80, 70, 60, 50])
+    return outcome._replace(acceptance=engine.call("apply", in_engine.acceptance))
+
+
+def after_reloading(engine, text):
+    """The engine serves other weights first, then drops them in its sleep and is given the reference's."""
+    engine.call("score", [text[:100]], [8], False)
+    engine.call("apply", in_engine.sleep_and_reload)
+    return decode(engine, text)
+
+
+def after_sleeping(engine, text):
+    engine.call("apply", in_engine.sleep_and_wake)
+    return decode(engine, text)
+
+
+def from_offloaded_cache(engine, text):
+    """Prompts whose keys and values are by then only in the host's memory."""
+    prompts = _passages(text, [SHARED_PREFIX] * 3)
+    engine.call("score", prompts, [4] * len(prompts), False)
+    engine.call("apply", in_engine.empty_gpu_cache)
+    return _score(engine, prompts, [60] * len(prompts))
+
+
+def embed(engine, text):
+    """`requests` are pairs of a prompt and its vector. The first takes two steps."""
+    prompts = _passages(text, [STEP_TOKENS + 203, 513, 150, 65, 17, 3, *range(20, 60, 2)])
+    vectors, kernels = engine.call("trace", "apply", in_engine.embed, prompts)
+    return Outcome(list(zip(prompts, vectors, strict=True)), kernels)
+
+
+def with_an_image(engine, text):
+    """An image's tokens have three different positions each, and shift those of the text after them."""
+    before, *afters = _passages(text, [30, 300, 40])
+    return Outcome(*engine.call("trace", "apply", in_engine.score_with_image, before, afters, 40))
+
+
 PLAIN_SCENARIOS = prefill, chunked_prefill, prefix_cache_hit, decode
 
 
-def run_scenarios(scenarios, arguments, variables, variant, stem):
-    """Start an engine, and return the outcome of each scenario. Its log and profiles are written next to `stem`."""
+def run_scenarios(scenarios, arguments, variables, variant, stem, outcomes):
+    """Start an engine, and add each scenario's outcome to `outcomes`. Its log and profiles go next to `stem`."""
     # With its engine core in the caller's process, vLLM forms the same batches on every run.
     environment = variant_environment(variant) | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "OMP_NUM_THREADS": "1"}
-    environment |= variables
+    environment |= variables | this_folder_on_the_path()
     log = stem.with_name(f"{stem.name}.log")
-    arguments = _ARGUMENTS | arguments | ENGINE_ARGUMENTS | variant_arguments(variant, ENGINE)
+    arguments = COMMON_ARGUMENTS | arguments | ENGINE_ARGUMENTS | variant_arguments(variant, ENGINE)
     with closing(Engine(arguments, environment, log, TIMEOUT, ENGINE)) as engine:
         text = engine.call("tokenize", sample_text())
-        outcomes = {}
         for scenario in scenarios:
             outcomes[scenario] = scenario(engine, text)
             write_profile(outcomes[scenario].kernels, stem.with_name(f"{stem.name}.{scenario.__name__}"))
-        return outcomes

@@ -1,17 +1,38 @@
 """Which kernels a step launches."""
 
+import re
 from itertools import pairwise
 
 import pytest
-from kernel_names import cublas, flash_attention, ours
+from cases import CASES
+from environment import ENGINE
+from kernel_names import assert_runs_on_our_kernels, cublas, flash_attention, ours
 from scenarios import decode
-from small_engines import on_vllm
 
 from fastbackend.compare.engine import OURS, STOCK
 from fastbackend.compare.trace import graph_replays
 
+_ALSO_EIGHT_LAUNCHES = ["qwen3", "phi3", "gemma3", "fp8-static"] if ENGINE == "vllm" else []
 
-@pytest.mark.parametrize("case", ["llama", *on_vllm("fp8-static")])
+
+@pytest.mark.parametrize("case", CASES)
+def test_runs_on_our_kernels(engines, case):
+    for scenario in CASES[case].scenarios:
+        kernels = engines.outcome(case, OURS, scenario).kernels
+        if CASES[case].all_ours:
+            assert_runs_on_our_kernels(kernels)
+        assert ours(kernels, "attention_kernel") and ours(kernels, "gemm_kernel")
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_start_up_line(engines, case):
+    [(taken, left)] = re.findall(r"fastbackend took: (.*)\. Left to stock: (.*)\.", engines.log(case))
+    print(f"{case} took: {taken}. Left: {left}")
+    assert [kind for kind in CASES[case].takes if kind not in taken] == []
+    assert [kind for kind in CASES[case].leaves if kind not in left] == []
+
+
+@pytest.mark.parametrize("case", ["llama", *_ALSO_EIGHT_LAUNCHES])
 def test_a_decode_layer_is_at_most_eight_launches_all_ours(engines, case):
     kernels = engines.outcome(case, OURS, decode).kernels
     steps = [replay for replay in graph_replays(kernels) if ours(replay, "attention_kernel")]
@@ -25,6 +46,7 @@ def test_a_decode_layer_is_at_most_eight_launches_all_ours(engines, case):
             assert len(layer) <= 8 and all(kernel.is_ours for kernel in layer), [kernel.name for kernel in layer]
 
 
+@pytest.mark.stock
 @pytest.mark.parametrize("case", ["llama"])
 def test_stock_runs_the_kernels_that_ours_must_not(engines, case):
     """Shows that the names looked for in the other tests are the real ones, and that the plugin was off."""

@@ -18,7 +18,7 @@ from pathlib import Path
 import pytest
 import torch
 from chat_server import CAPITALS, HOST, VLLM_SERVE, ask_capital, fetch, serving
-from environment import SMOLLM2
+from environment import SMOLLM2, this_folder_on_the_path
 
 from fastbackend.compare.engine import fixed_cache_arguments
 from fastbackend.compare.worker import Probe
@@ -114,8 +114,7 @@ def run_round(server, port, number):
 def soak_server(log):
     arguments = {"max_model_len": 4096, "max_num_batched_tokens": 1024}
     arguments |= {"max_num_seqs": CLIENTS, "worker_extension_cls": f"{Path(__file__).stem}.{SoakProbe.__name__}"}
-    variables = {"VLLM_SERVER_DEV_MODE": "1"}  # for /collective_rpc
-    variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")]))
+    variables = {"VLLM_SERVER_DEV_MODE": "1"} | this_folder_on_the_path()  # for /collective_rpc
     return serving(VLLM_SERVE, arguments | fixed_cache_arguments(CACHE_GIB), variables, log)
 
 

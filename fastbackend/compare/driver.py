@@ -52,6 +52,10 @@ class Driver(ABC):
             raise RuntimeError(f"the engine did not generate every token of the workload {workload}")
         return run
 
+    def apply(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Run a function of this driver in its process, which must be able to import it."""
+        return function(self, *arguments)
+
     def trace(self, method: str, *arguments: Any) -> tuple[Any, list[Kernel]]:
         """The result of another method, and the kernels that it ran. The profiler may slow later calls too."""
         self._probe("probe_start_trace")

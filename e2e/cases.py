@@ -1,0 +1,123 @@
+"""The small engines: what each one serves, with which settings, and what it must leave to fastbackend."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import scenarios
+from checkpoints import write_checkpoint
+from environment import ENGINE, SMOLLM2
+from feature_checkpoints import DRAFT_TOKENS, write_draft_model, write_eagle3, write_twice, write_vision_language
+from fp8_checkpoints import write_fp8
+from lora_adapter import write_adapter
+
+from fastbackend.compare.engine import fixed_cache_arguments
+
+_UNFUSED = ("attention", "linear")
+_BUT_NORMS = (*_UNFUSED, "RoPE+KV write", "gate/up")
+_FUSED = (*_BUT_NORMS, "add+RMSNorm")
+
+
+def _smollm2(folder, device):
+    return {"model": SMOLLM2}, SMOLLM2
+
+
+class Case(NamedTuple):
+    write: Callable = _smollm2  # given a folder and a device: the engine's arguments, and where the reference is
+    arguments: dict = {}  # noqa: RUF012
+    variables: dict = {}  # noqa: RUF012
+    scenarios: tuple = scenarios.PLAIN_SCENARIOS
+    takes: tuple = _FUSED  # in the start-up line
+    leaves: tuple = ()
+    all_ours: bool = True  # no stock GEMM or attention may run
+    fp8: bool = False
+
+
+def _random(name):
+    return partial(write_checkpoint, name)
+
+
+def _fp8(write, **settings):
+    return Case(write, **{"takes": (*_FUSED, "FP8 linear", "RMSNorm+quantize"), "fp8": True} | settings)
+
+
+_EAGER = {"enforce_eager": True}
+_SHORT = scenarios.prefill, scenarios.decode
+_NGRAM = {"method": "ngram", "num_speculative_tokens": DRAFT_TOKENS, "prompt_lookup_min": 1, "prompt_lookup_max": 4}
+# vLLM asserts that the whole GPU's free memory grew as it fell asleep, while other engines are starting on it.
+_SLEEPING = {
+    "arguments": {"enable_sleep_mode": True} | fixed_cache_arguments(6),
+    "scenarios": (scenarios.after_reloading, scenarios.after_sleeping),
+}
+_OFFLOADING = {
+    "kv_connector": "OffloadingConnector",
+    "kv_role": "kv_both",
+    "kv_connector_extra_config": {"cpu_bytes_to_use": 2**24},
+}
+# gloo cannot be captured in a CUDA graph.
+_TWO_RANKS = {
+    "arguments": _EAGER
+    | {"tensor_parallel_size": 2, "distributed_executor_backend": "mp", "disable_custom_all_reduce": True}
+    | {"worker_cls": "one_gpu.SharingWorker"},
+    "variables": {"VLLM_DISABLE_PYNCCL": "1", "VLLM_ALLREDUCE_USE_SYMM_MEM": "0", "VLLM_ALLREDUCE_USE_FLASHINFER": "0"}
+    | {"GLOO_SOCKET_IFNAME": "lo", "VLLM_MQ_MAX_CHUNK_BYTES_MB": "1"},
+    "scenarios": _SHORT,
+}
+
+# In the order in which they start. SmolLM2's 30 layers take longest to compile.
+_CASES = {
+    "smollm2": Case(),
+    "ngram": Case(arguments={"speculative_config": _NGRAM}, scenarios=(scenarios.speculative_decode,)),
+    "invariant": Case(variables={"VLLM_BATCH_INVARIANT": "1"}, scenarios=(scenarios.alone_and_among_others,)),
+    "fp8-online": _fp8(
+        _smollm2, arguments={"quantization": "fp8", "kv_cache_dtype": "fp8" if ENGINE == "vllm" else "fp8_e4m3"}
+    ),
+    # vLLM's default kernel for the recurrent layer is FlashInfer's, which would have to be compiled.
+    "qwen3.5": Case(
+        _random("qwen3.5"),
+        _EAGER | {"gdn_prefill_backend": "triton", "enable_prefix_caching": False},
+        scenarios=_SHORT,
+        takes=_BUT_NORMS,
+        leaves=("recurrent mixer x1",),
+        all_ours=False,
+    ),
+    "draft-model": Case(write_draft_model, scenarios=(scenarios.drafted_decode,), takes=(*_FUSED, "attention x4")),
+    "eagle3": Case(write_eagle3, scenarios=(scenarios.drafted_decode,), takes=(*_FUSED, "attention x9")),
+    "vision": Case(
+        write_vision_language, scenarios=(scenarios.with_an_image,), leaves=("vision attention x2",), all_ours=False
+    ),
+    "lora": Case(lambda folder, device: write_adapter(folder), takes=(*_UNFUSED, "RoPE+KV write")),
+    **{f"fp8-{form}": _fp8(partial(write_fp8, form, None)) for form in ("tensors", "static", "channels")},
+    "fp8-blocks": _fp8(partial(write_fp8, "blocks", "qwen3")),  # SmolLM2's sizes are not multiples of 128.
+    "fp8-modelopt": _fp8(partial(write_fp8, "modelopt", "llama-small")),
+    # vLLM rotates with a GEMM of its own.
+    "fp8-rotated": _fp8(
+        partial(write_fp8, "rotated", "llama-small"), takes=("attention", "FP8 linear"), all_ours=False
+    ),
+    "fp8_per_tensor": _fp8(_random("gemma3"), arguments={"quantization": "fp8_per_tensor"}),
+    "fp8_per_channel": _fp8(_random("phi3"), arguments={"quantization": "fp8_per_channel"}),
+    "fp8_per_block": _fp8(_random("qwen3"), arguments={"quantization": "fp8_per_block"}),
+    "reload": Case(partial(write_twice, _random("qwen3")), **_SLEEPING),
+    "fp8-reload": _fp8(partial(write_twice, partial(write_fp8, "channels", "llama-small")), **_SLEEPING),
+    "tp2": Case(_random("llama-small"), **_TWO_RANKS, takes=_BUT_NORMS),
+    "fp8-tp2": _fp8(partial(write_fp8, "channels", "qwen3"), **_TWO_RANKS, takes=(*_BUT_NORMS, "FP8 linear")),
+    **{name: Case(_random(name)) for name in ("llama", "mistral", "phi3", "qwen2.5", "qwen3", "gemma2", "gemma3")},
+    "gemma4": Case(_random("gemma4"), takes=_BUT_NORMS),
+    "offloading": Case(
+        _random("llama-small"),
+        _EAGER | {"kv_transfer_config": _OFFLOADING},
+        scenarios=(scenarios.from_offloaded_cache,),
+    ),
+    "embeddings": Case(arguments=_EAGER | {"runner": "pooling"}, scenarios=(scenarios.embed,)),
+}
+# SGLang ignores Mistral's window, so that stock itself would fail there.
+_IN_SGLANG = (
+    *("smollm2", "fp8-online", "fp8-tensors", "fp8-static", "fp8-channels", "fp8-blocks"),
+    *("llama", "qwen2.5", "qwen3", "gemma2"),
+)
+CASES = _CASES if ENGINE == "vllm" else {name: _CASES[name]._replace(takes=_UNFUSED) for name in _IN_SGLANG}
+
+
+def present(*names):
+    """Those of these cases that this engine has."""
+    return [name for name in names if _CASES[name] and name in CASES]
