@@ -77,7 +77,7 @@ def cpu_commands(clock, monkeypatch):
 def kernels(clock, monkeypatch):
     """THIRD is the fastest config but writes nothing, FOURTH cannot launch, and SECOND narrowly beats FIRST."""
 
-    def run_gemm(x, weight, bias, gated, constant_weight, out, config):
+    def run_gemm(x, weight, bias, gate, constant_weight, after_gemm, out, config):
         if config == FOURTH:
             raise ValueError("too much shared memory")
         clock.us += {FIRST: 102, SECOND: 99, THIRD: 9}[config]

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <string>
 
+#include "bindings/overlap.h"
+
 namespace fastbackend::bindings {
 namespace {
 
@@ -90,20 +92,12 @@ const Argument& Argument::writable() const {
 }
 
 const Argument& Argument::apart_from(const Argument& other) const {
-  const bool first = data<char>() <= other.data<char>();
-  const auto in_bytes = [](const Argument& matrix) {
-    Tensor<2> view = matrix.view<2>();
-    view.size[1] *= matrix.dtype().bits / 8, view.stride[0] *= matrix.dtype().bits / 8;
-    return view;
-  };
-  const Tensor<2> low = in_bytes(first ? *this : other), high = in_bytes(first ? other : *this);
-  const int64_t gap = static_cast<char*>(high.data) - static_cast<char*>(low.data);
-  const int64_t pitch = low.stride[0];
-  const bool after = gap >= (low.size[0] - 1) * pitch + low.size[1];
-  const bool between = pitch > 0 && (high.size[0] == 1 || high.stride[0] == pitch) && gap % pitch >= low.size[1] &&
-                       gap % pitch + high.size[1] <= pitch;
-  require(after || between, name_, " must not share memory with ", other.name_);
+  require(!share_memory(tensor_, other.tensor_), name_, " must not share memory with ", other.name_);
   return *this;
+}
+
+const Argument& Argument::apart_from(const char* name, Optional<TensorView> other) const {
+  return other ? apart_from({name, *other}) : *this;
 }
 
 OnDeviceOf::OnDeviceOf(const Argument& tensor) : device_(tensor.device()) {

@@ -66,8 +66,9 @@ class Argument {
   const Argument& aligned_rows() const;
   // No two elements share an address.
   const Argument& writable() const;
-  // Shares no memory with `other`. Both are matrices, which may be different columns of one buffer.
+  // Shares no memory with `other`. They may have any rank and strides, and be interleaved in one buffer.
   const Argument& apart_from(const Argument& other) const;
+  const Argument& apart_from(const char* name, Optional<TensorView> other) const;
 
   Dtype element() const { return dtype() == kBf16 ? Dtype::kBf16 : dtype() == kFp16 ? Dtype::kFp16 : Dtype::kFp32; }
 

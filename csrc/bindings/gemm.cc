@@ -6,7 +6,7 @@ namespace fastbackend::bindings {
 namespace {
 
 // Checks all that 16-bit and e4m3 products share.
-gemm::Problem check_problem(const Argument& x, const Argument& weight, Optional<TensorView> bias_in, bool gated,
+gemm::Problem check_problem(const Argument& x, const Argument& weight, Optional<TensorView> bias_in, int gate,
                             bool constant_weight, const Argument& out) {
   const int vector = 128 / x.shaped({kAnySize, kAnySize}, "[M, K]").dtype().bits;
   require(x.size(1) > 0 && x.size(1) % vector == 0, "x must have a K that is a positive multiple of ", vector, ", got ",
@@ -14,6 +14,7 @@ gemm::Problem check_problem(const Argument& x, const Argument& weight, Optional<
   x.aligned_rows();
   weight.like(x).shaped({kAnySize, x.size(1)}, "[N, K]").aligned_rows();
   const int64_t n = weight.size(0);
+  const bool gated = gate != 0;
   require(!gated || n % 16 == 0, "weight must hold as many rows of gate as of up, a multiple of 8 each, got ", n,
           " in all");
   out.beside(x).shaped({x.size(0), gated ? n / 2 : n}, "[M, N]").dense_rows().writable();
@@ -22,8 +23,8 @@ gemm::Problem check_problem(const Argument& x, const Argument& weight, Optional<
     require(!gated, "bias must be None for a gated GEMM");
     bias = Argument("bias", *bias_in).like(out).shaped({n}, "[N]").dense_rows().data();
   }
-  if (out.elements() > 0) out.apart_from(x).apart_from(weight);
-  return {out.element(), x.view<2>(), weight.view<2>(), out.view<2>(), bias, gated, constant_weight};
+  out.apart_from(x).apart_from(weight).apart_from("bias", bias_in);
+  return {out.element(), x.view<2>(), weight.view<2>(), out.view<2>(), bias, gemm::Gate{gate}, constant_weight};
 }
 
 bool check_and_run(const gemm::Problem& problem, const gemm::Config& config, const Argument& x) {
@@ -33,11 +34,11 @@ bool check_and_run(const gemm::Problem& problem, const gemm::Config& config, con
   return true;
 }
 
-bool run_gemm(TensorView x_in, TensorView weight, Optional<TensorView> bias, bool gated, bool constant_weight,
+bool run_gemm(TensorView x_in, TensorView weight, Optional<TensorView> bias, int gate, bool constant_weight,
               TensorView out_in, int rows, int tokens, int splits, int multicast, int stages, int tail) {
   const Argument x("x", x_in), out("out", out_in);
   x.floating();
-  return check_and_run(check_problem(x, {"weight", weight}, bias, gated, constant_weight, out.like(x)),
+  return check_and_run(check_problem(x, {"weight", weight}, bias, gate, constant_weight, out.like(x)),
                        {{rows, tokens}, splits, multicast, stages, tail}, x);
 }
 
@@ -63,14 +64,14 @@ bool tile_suits(int rows, int tokens, int64_t k, bool in_blocks) {
 }
 
 bool run_scaled_gemm(TensorView x_in, TensorView weight_in, TensorView x_scale, TensorView weight_scale,
-                     Optional<TensorView> bias, bool gated, bool constant_weight, TensorView out_in,
+                     Optional<TensorView> bias, int gate, bool constant_weight, TensorView out_in,
                      Optional<TensorView> out_scale, int rows, int tokens, int splits, int multicast, int stages,
                      int tail) {
   const Argument x("x", x_in), weight("weight", weight_in), out("out", out_in);
-  gemm::Problem problem = check_problem(x.of_type({kE4m3}), weight, bias, gated, constant_weight,
+  gemm::Problem problem = check_problem(x.of_type({kE4m3}), weight, bias, gate, constant_weight,
                                         out_scale ? out.of_type({kE4m3}) : out.floating());
   if (out_scale) {
-    require(gated && out.size(1) % 16 == 0,
+    require(problem.gated() && out.size(1) % 16 == 0,
             "out_scale needs a gated GEMM whose output has a multiple of 16 columns, got ", out.size(1));
     problem.out_scale = check_one_scale({"out_scale", *out_scale}, out.aligned_rows());
   }
@@ -78,6 +79,7 @@ bool run_scaled_gemm(TensorView x_in, TensorView weight_in, TensorView x_scale, 
   problem.x = in_pairs(problem.x), problem.weight = in_pairs(problem.weight);
   problem.x_scale = check_scale("x_scale", x_scale, x, 0);
   problem.weight_scale = check_scale("weight_scale", weight_scale, weight, std::countr_zero<unsigned>(kScaleBlock));
+  out.apart_from("x_scale", x_scale).apart_from("weight_scale", weight_scale).apart_from("out_scale", out_scale);
   const bool in_blocks = problem.x_scale.block_stride || problem.weight_scale.block_stride;
   require(tile_suits(rows, tokens, x.size(1), in_blocks) && tile_suits(128, tail, x.size(1), in_blocks),
           "config: block scales, and a K over ", gemm::kMaxUnpromotedK, ", need tiles of at most 128 by 128");

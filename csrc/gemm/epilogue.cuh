@@ -14,8 +14,10 @@ namespace fastbackend::gemm {
 constexpr int kAllConsumers = 1;
 constexpr int kFirstWarpgroup = 2;
 
-__device__ inline float silu_times(float gate, float up) {
-  return gate * fast_reciprocal(1.0f + fast_exp2(-kLog2E * gate)) * up;
+__device__ inline float gate_times(const Params& params, float gate, float up) {
+  // The limit keeps a `cubic` of 0 from meeting an infinity.
+  const float slope = fmaf(params.activation.cubic, fminf(gate * gate, 0x1p64f), params.activation.linear);
+  return gate * fast_reciprocal(1.0f + fast_exp2(slope * gate)) * up;
 }
 
 __device__ inline float bias_of(const Params& params, int row) {
@@ -65,10 +67,11 @@ struct TileStore {
             ptx::store_transposed(to, pack<Element>(d[0] + bias[0], d[1] + bias[0]),
                                   pack<Element>(d[2] + bias[1], d[3] + bias[1]));
           } else if constexpr (kOutput == Output::kGated) {
-            const float low = silu_times(d[0], d[2]), high = silu_times(d[1], d[3]);
+            const float low = gate_times(params, d[0], d[2]), high = gate_times(params, d[1], d[3]);
             ptx::store_transposed(to, params.fp16 ? pack<Fp16>(low, high) : pack<Bf16>(low, high));
           } else {  // stmatrix cannot transpose bytes
-            const uint32_t pair = pack_e4m3(to_e4m3 * float4{silu_times(d[0], d[2]), silu_times(d[1], d[3])});
+            const uint32_t pair =
+                pack_e4m3(to_e4m3 * float4{gate_times(params, d[0], d[2]), gate_times(params, d[1], d[3])});
             const uint32_t byte = chunk + (eight - begin + 2 * (lane % 4)) * kRowBytes + 8 * (warp % 4) + lane / 4;
             ptx::store_shared_byte(byte, pair), ptx::store_shared_byte(byte + kRowBytes, pair >> 8);
           }
@@ -151,8 +154,8 @@ __device__ void reduce_tile(const Params& params, const float (&sums)[kTokens / 
       for (const auto& term : terms) first += term[0], second += term[1];
     }
     if (params.gated) {
-      const float4 values = {silu_times(first.x, second.x), silu_times(first.y, second.y),
-                             silu_times(first.z, second.z), silu_times(first.w, second.w)};
+      const float4 values = {gate_times(params, first.x, second.x), gate_times(params, first.y, second.y),
+                             gate_times(params, first.z, second.z), gate_times(params, first.w, second.w)};
       const int column = origin.row / 2 + 4 * quad;
       kCanQuantize&& params.out_scale ? store_four_e4m3(params, origin.token + token, column, values)
                                       : store_four(params, origin.token + token, column, values);

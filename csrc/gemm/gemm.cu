@@ -28,9 +28,14 @@ bool has_aligned_rows(const Tensor<2>& out) {
 }
 
 CUtensorMap out_map(const Problem& problem, int box_tokens) {
-  const int columns = kSlabColumns / (problem.gated ? 2 : 1);
+  const int columns = kSlabColumns / (problem.gated() ? 2 : 1);
   return problem.out_scale ? matrix_map(in_pairs(problem.out), columns / 2, box_tokens)
                            : matrix_map(problem.out, columns, box_tokens);
+}
+
+Activation activation_of(Gate gate) {
+  constexpr float kGelu = -kLog2E * 1.5957691216057308f;  // 2 sqrt(2 / pi), as 1 + tanh(x) = 2 sigmoid(2x)
+  return gate == Gate::kGeluTanh ? Activation{kGelu, 0.044715f * kGelu} : Activation{-kLog2E, 0};
 }
 
 // All that does not depend on the chip.
@@ -43,17 +48,18 @@ Params params_for(const Problem& problem, const Config& config, Range rows, int 
                    .m = m,
                    .n = static_cast<int>(problem.weight.size[0]),
                    .fp16 = problem.dtype == Dtype::kFp16,
-                   .gated = problem.gated,
+                   .gated = problem.gated(),
                    .constant_weight = problem.constant_weight,
                    .aligned_out = has_aligned_rows(problem.out),
                    .out = problem.out.data,
                    .out_stride = problem.out.stride[0],
                    .bias = problem.bias,
                    .out_scale = problem.out_scale,
-                   .weight_map = problem.gated ? gated_weight_map(problem.weight, weight_box)
-                                               : matrix_map(problem.weight, kSlabColumns, weight_box),
+                   .weight_map = problem.gated() ? gated_weight_map(problem.weight, weight_box)
+                                                 : matrix_map(problem.weight, kSlabColumns, weight_box),
                    .x_scale = problem.x_scale,
-                   .weight_scale = problem.weight_scale};
+                   .weight_scale = problem.weight_scale,
+                   .activation = activation_of(problem.gate)};
   // Decided before the splits are trimmed, since a split config may have left no room for staging buffers.
   params.reduces = config.splits > 1 || !params.aligned_out;
   params.config.splits = lesser(config.splits, k_steps);

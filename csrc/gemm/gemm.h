@@ -1,4 +1,4 @@
-// out = x * weight^T + bias, or silu(x * gate^T) * (x * up^T).
+// out = x * weight^T + bias, or activation(x * gate^T) * (x * up^T).
 #pragma once
 
 #include "gemm/config.h"
@@ -16,14 +16,19 @@ struct Scale {
   }
 };
 
+// With a gate, the weight holds the rows of gate, then those of up.
+enum class Gate { kNone, kSilu, kGeluTanh };
+
 struct Problem {
   Dtype dtype;  // of out and bias, and without scales of x and weight
   Tensor<2> x, weight, out;
   const void* bias;  // or null
-  bool gated;        // the weight holds the rows of gate, then those of up
+  Gate gate;
   bool constant_weight;
   Scale x_scale, weight_scale;  // both null, or x and weight are e4m3 and given `in_pairs`
   const float* out_scale;       // or null. A gated product of e4m3 operands can be e4m3 itself, in aligned rows
+
+  bool gated() const { return gate != Gate::kNone; }
 };
 
 // `config` is for Hopper. On Blackwell the shape decides.

@@ -7,6 +7,11 @@
 
 namespace fastbackend::gemm {
 
+// Each activation is g / (1 + 2^(g * (linear + cubic * g^2))).
+struct Activation {
+  float linear, cubic;
+};
+
 struct Params {
   Config config;
   int group_shift;  // a group is 1 << group_shift CTAs
@@ -32,6 +37,7 @@ struct Params {
   CUtensorMap x_map, weight_map, out_map;
   CUtensorMap short_out_map;  // for the last 8 tokens of a short tile
   Scale x_scale, weight_scale;
+  Activation activation;
 
   FB_ANYWHERE bool in_blocks() const { return x_scale.block_stride || weight_scale.block_stride; }
 };

@@ -18,24 +18,24 @@ def _likeliest_config(m: int, n: int, k: int, sm_count: int, operands: Operands,
     return next(config for config in configs if not invariant or sums_in_order(config, k, operands))
 
 
-def best_configs(
-    m: int, n: int, k: int, gated: bool, operands: Operands, device: int, invariant: bool
-) -> tuple[GemmConfig, GemmConfig]:
-    """The config to use after another GEMM, and the one to use after anything else.
+def best_config(
+    m: int, n: int, k: int, gated: bool, operands: Operands, device: int, invariant: bool, after_gemm: bool
+) -> GemmConfig:
+    """The config to use, which `after_gemm` changes only in its stages.
 
     Behind a GEMM, half an SM lets the two overlap. Behind a norm or attention the memory bus is idle for longer, and
     the more weights that arrive meanwhile the better.
     """
     if device < 0 or min(m, n, k) == 0:
-        return _ANY_CONFIG, _ANY_CONFIG
+        return _ANY_CONFIG
     if torch.cuda.get_device_capability(device) != HOPPER:
         if invariant:
             raise ValueError("x must be on a GPU of compute capability 9.0 while set_batch_invariant is on")
-        return _ANY_CONFIG, _ANY_CONFIG
+        return _ANY_CONFIG
     gpu = torch.cuda.get_device_properties(device)
     # Tiles are multiples of 8 tokens, so the cost model need not run again for the sizes in between.
     sm_count, rounded = gpu.multi_processor_count, -(-m // 8) * 8
     config = tuning.lookup(gpu.name, m, n, k, gated, operands != Operands.SIXTEEN_BITS)
     if config is None or not (sums_in_order if invariant else suits)(config, k, operands):
         config = _likeliest_config(rounded, n, k, sm_count, operands, invariant)
-    return config, deepened(config, m, n, operands.words(k), sm_count)
+    return config if after_gemm else deepened(config, m, n, operands.words(k), sm_count)

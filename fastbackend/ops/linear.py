@@ -1,18 +1,29 @@
 """`linear` and `gated_linear`."""
 
 from functools import lru_cache
-from math import prod
 from typing import Any
 
 import torch
 from torch import Size, Tensor
-from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
 
 from fastbackend.ops import reference
-from fastbackend.ops.gemm_choice import best_configs
+from fastbackend.ops.gemm_choice import best_config
 from fastbackend.ops.gemm_config import GemmConfig, Operands
 from fastbackend.ops.invariance import is_batch_invariant
-from fastbackend.ops.library import define_op, last_launch, launch
+from fastbackend.ops.library import define_op, launch
+
+# The library's `gate` is 0 for a plain product, and otherwise counts these from 1.
+ACTIVATIONS = "silu", "gelu_tanh"
+
+
+def gate_of(activation: str) -> int:
+    if activation not in ACTIVATIONS:
+        raise ValueError(f"activation must be {' or '.join(map(repr, ACTIVATIONS))}, got {activation!r}")
+    return ACTIVATIONS.index(activation) + 1
+
+
+def reference_product(x: Tensor, weight: Tensor, bias: Tensor | None, gate: int) -> Tensor:
+    return reference.gated_linear(x, weight, ACTIVATIONS[gate - 1]) if gate else reference.linear(x, weight, bias)
 
 
 def output_shape(x_shape: Size, weight_shape: Size, gated: bool) -> tuple[int, ...]:
@@ -22,14 +33,13 @@ def output_shape(x_shape: Size, weight_shape: Size, gated: bool) -> tuple[int, .
 
 
 @lru_cache(maxsize=1 << 16)
-def _layout_and_configs(
-    x_shape: Size, weight_shape: Size, gated: bool, operands: Operands, device: int, invariant: bool
-) -> tuple[tuple[int, ...], tuple[int, ...], tuple[GemmConfig, GemmConfig]]:
-    """A new output's shape and strides come with the configs, so that a repeated call costs the host one lookup."""
+def _shape_and_config(
+    x_shape: Size, weight_shape: Size, gated: bool, operands: Operands, device: int, invariant: bool, after_gemm: bool
+) -> tuple[tuple[int, ...], GemmConfig]:
+    """The output's shape comes with the config, so that a repeated call costs the host one lookup."""
     shape = output_shape(x_shape, weight_shape, gated)
     n, k = weight_shape
-    strides = tuple(prod(shape[after:]) for after in range(1, len(shape) + 1))
-    return shape, strides, best_configs(x_shape[:-1].numel(), n, k, gated, operands, device, invariant)
+    return shape, best_config(x_shape[:-1].numel(), n, k, gated, operands, device, invariant, after_gemm)
 
 
 def _as_matrices(x: Tensor, out: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
@@ -43,34 +53,40 @@ def _as_matrices(x: Tensor, out: Tensor, shape: tuple[int, ...]) -> tuple[Tensor
 
 
 def prepare(
-    x: Tensor, weight: Tensor, gated: bool, operands: Operands, out_dtype: torch.dtype | None, out: Tensor | None
+    x: Tensor,
+    weight: Tensor,
+    gate: int,
+    operands: Operands,
+    after_gemm: bool,
+    out_dtype: torch.dtype | None,
+    out: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor, GemmConfig]:
     """`x` as a matrix, the output as it is returned and as a matrix, and the config to use."""
-    device = x.get_device()
-    shape, strides, configs = _layout_and_configs(x.shape, weight.shape, gated, operands, device, is_batch_invariant())
-    if out is None and device >= 0 and device == torch._C._cuda_getDevice():
-        out = _empty_strided_cuda(shape, strides, out_dtype or x.dtype)  # Inductor's allocator, in half the time
-    elif out is None:
-        out = x.new_empty(shape, dtype=out_dtype)
+    shape, config = _shape_and_config(
+        x.shape, weight.shape, gate > 0, operands, x.get_device(), is_batch_invariant(), after_gemm
+    )
+    if out is None:
+        out = x.new_empty(*shape, dtype=out_dtype)  # torch parses loose sizes faster than a tuple
     result = out
     if len(shape) != 2:
         x, out = _as_matrices(x, out, shape)
-    return x, result, out, configs[not last_launch().endswith("gemm")]
+    return x, result, out, config
 
 
 def run_gemm(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    gated: bool,
+    gate: int,
     constant_weight: bool,
+    after_gemm: bool = True,
     out: Tensor | None = None,
     config: GemmConfig | None = None,
 ) -> Tensor:
     """The body of both ops. The tuner and the tests pass `config` to run one particular kernel."""
-    x, result, out, best = prepare(x, weight, gated, Operands.SIXTEEN_BITS, None, out)
-    if not launch("gemm", x, weight, bias, gated, constant_weight, out, *config or best):
-        out.copy_(reference.gated_linear(x, weight) if gated else reference.linear(x, weight, bias))
+    x, result, out, best = prepare(x, weight, gate, Operands.SIXTEEN_BITS, after_gemm, None, out)
+    if not launch("gemm", x, weight, bias, gate, constant_weight, out, *config or best):
+        out.copy_(reference_product(x, weight, bias, gate))
     return result
 
 
@@ -78,35 +94,50 @@ def _gemm_into(*arguments: Any) -> None:
     run_gemm(*arguments)
 
 
-def _new_output(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool, constant_weight: bool) -> Tensor:
-    return x.new_empty(output_shape(x.shape, weight.shape, gated))
+def _new_output(x: Tensor, weight: Tensor, bias: Tensor | None, gate: int, *hints: bool) -> Tensor:
+    return x.new_empty(output_shape(x.shape, weight.shape, gate > 0))
 
 
-_ARGUMENTS = "Tensor x, Tensor weight, Tensor? bias, bool gated, bool constant_weight"
+_ARGUMENTS = "Tensor x, Tensor weight, Tensor? bias, int gate, bool constant_weight, bool after_gemm"
 _gemm_op = define_op(f"gemm({_ARGUMENTS}) -> Tensor", run_gemm, _new_output)
 _gemm_into_op = define_op(f"gemm_into({_ARGUMENTS}, Tensor(a!) out) -> ()", _gemm_into)
 
 
 def linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, constant_weight: bool = False, out: Tensor | None = None
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    constant_weight: bool = False,
+    after_gemm: bool = True,
+    out: Tensor | None = None,
 ) -> Tensor:
     """`x @ weight.T + bias` for `x` [..., K] and `weight` [N, K], as `torch.nn.functional.linear`.
 
     `constant_weight` promises that no kernel in flight writes the weight, so that loading it can start while the
-    previous kernel is still running.
+    previous kernel is still running. `after_gemm=False` says that this is a norm, attention or the like, under which
+    more of the weight can arrive. It changes the speed and never the bits.
     """
     if out is None:
-        return _gemm_op(x, weight, bias, False, constant_weight)
-    _gemm_into_op(x, weight, bias, False, constant_weight, out)
+        return _gemm_op(x, weight, bias, 0, constant_weight, after_gemm)
+    _gemm_into_op(x, weight, bias, 0, constant_weight, after_gemm, out)
     return out
 
 
-def gated_linear(x: Tensor, weight: Tensor, *, constant_weight: bool = False, out: Tensor | None = None) -> Tensor:
-    """`silu(x @ gate.T) * (x @ up.T)`, where `weight` [2N, K] holds the rows of `gate` and then those of `up`.
+def gated_linear(
+    x: Tensor,
+    weight: Tensor,
+    *,
+    activation: str = "silu",
+    constant_weight: bool = False,
+    after_gemm: bool = True,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`activation(x @ gate.T) * (x @ up.T)`, where `weight` [2N, K] holds the rows of `gate` and then those of `up`.
 
-    N must be a multiple of 8.
+    N must be a multiple of 8. The activation is "silu" or "gelu_tanh".
     """
     if out is None:
-        return _gemm_op(x, weight, None, True, constant_weight)
-    _gemm_into_op(x, weight, None, True, constant_weight, out)
+        return _gemm_op(x, weight, None, gate_of(activation), constant_weight, after_gemm)
+    _gemm_into_op(x, weight, None, gate_of(activation), constant_weight, after_gemm, out)
     return out

@@ -43,9 +43,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return F.linear(_widen(x), _widen(weight), None if bias is None else _widen(bias)).to(x.dtype)
 
 
-def gated_linear(x: Tensor, weight: Tensor) -> Tensor:
+def gated_linear(x: Tensor, weight: Tensor, activation: str = "silu") -> Tensor:
     gate, up = F.linear(_widen(x), _widen(weight)).tensor_split(2, dim=-1)
-    return (F.silu(gate) * up).to(x.dtype)
+    activated = F.gelu(gate, approximate="tanh") if activation == "gelu_tanh" else F.silu(gate)
+    return (activated * up).to(x.dtype)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

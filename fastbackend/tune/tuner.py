@@ -50,9 +50,9 @@ def tune_case(case: GemmCase, configs: Sequence[GemmConfig], pool: Pool) -> tupl
     def call(config: GemmConfig, index: int) -> None:
         x, weight = inputs.x, inputs.weights[index]
         if inputs.scales:
-            run_scaled_gemm(x, weight, *inputs.scales, None, inputs.gated, True, out.dtype, None, out, config)
+            run_scaled_gemm(x, weight, *inputs.scales, None, inputs.gated, True, True, out.dtype, None, out, config)
         else:
-            run_gemm(x, weight, None, inputs.gated, True, out, config)
+            run_gemm(x, weight, None, inputs.gated, True, True, out, config)
 
     trials = {config: Trial(config) for config in configs}
     graphs = {}

@@ -1,5 +1,3 @@
-from importlib import import_module
-
 import pytest
 import torch
 
@@ -26,9 +24,5 @@ def stop_after_cuda_fault(request):
 @pytest.fixture
 def poisoned_outputs(monkeypatch):
     """Poison what the ops allocate: recycled memory often holds the right answer from an earlier call."""
-
-    def poisoning(allocate):
-        return lambda *args, **kwargs: poison(allocate(*args, **kwargs))
-
-    for owner, name in (torch.Tensor, "new_empty"), (import_module("fastbackend.ops.linear"), "_empty_strided_cuda"):
-        monkeypatch.setattr(owner, name, poisoning(getattr(owner, name)))
+    allocate = torch.Tensor.new_empty
+    monkeypatch.setattr(torch.Tensor, "new_empty", lambda *args, **kwargs: poison(allocate(*args, **kwargs)))

@@ -1,12 +1,14 @@
 """Random GEMM problems with their fp64 results."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 
 from .compare import Expected
 from .memory import E4M3, assert_padding_untouched, padded, padded_copy
 
-KINDS = ["plain", "bias", "gated"]
+KINDS = ["plain", "bias", "gated", "gelu"]
 SCALINGS = ["tensor", "row", "block"]
 
 
@@ -14,9 +16,12 @@ def _product(x, weight, bias):
     return x @ weight.T if bias is None else x @ weight.T + bias
 
 
-def _gated_product(x, weight, bias):
+def _gated_product(activation, x, weight, bias):
     half = len(weight) // 2
-    return F.silu(x @ weight[:half].T) * (x @ weight[half:].T)
+    return activation(x @ weight[:half].T) * (x @ weight[half:].T)
+
+
+_FUNCTIONS = _product, partial(_gated_product, F.silu), partial(_gated_product, partial(F.gelu, approximate="tanh"))
 
 
 class Product:
@@ -27,12 +32,16 @@ class Product:
 
     def __init__(self, device, shape, kind="plain", dtype=torch.bfloat16, gap=0):
         *rows, n, k = shape
-        self.gated = kind == "gated"
+        self._choose(kind)
         n += -n % 8 if self.gated else 0
         self.x = padded_copy(torch.randn(*rows, k, dtype=dtype, device=device), gap)
         self.weight = padded_copy(torch.randn(n * (1 + self.gated), k, dtype=dtype, device=device) * k**-0.5, gap)
         self.bias = padded_copy(torch.randn(n, dtype=dtype, device=device)) if kind == "bias" else None
-        self.expected = Expected.of(_gated_product if self.gated else _product, self.x, self.weight, self.bias)
+        self.expected = Expected.of(_FUNCTIONS[self.gate], self.x, self.weight, self.bias)
+
+    def _choose(self, kind):
+        self.gate = {"gated": 1, "gelu": 2}.get(kind, 0)
+        self.gated, self.activation = self.gate > 0, "gelu_tanh" if kind == "gelu" else "silu"
 
     def check_into(self, run, aligned):
         """`run(out)` must fill an output whose rows are 16-byte aligned or not, and write nothing else."""
@@ -59,13 +68,13 @@ class ScaledProduct(Product):
 
     def __init__(self, device, shape, scaling, kind="plain", dtype=torch.bfloat16):
         m, n, k = shape
-        self.gated = kind == "gated"
+        self._choose(kind)
         n += -n % 8 if self.gated else 0
         x, x_scale, exact_x = _scaled(device, m, k, scaling[0], 1, 1)
         weight, weight_scale, exact_weight = _scaled(device, n * (1 + self.gated), k, scaling[1], 128, k**-0.5)
         self.operands = x, weight, x_scale, weight_scale
         self.bias = padded_copy(torch.randn(n, dtype=dtype, device=device)) if kind == "bias" else None
-        function = _gated_product if self.gated else _product
+        function = _FUNCTIONS[self.gate]
         # Tensor cores sum e4m3 products with too few bits for fp16's standard, so bf16's is asked of both.
         plain = function(exact_x.bfloat16(), exact_weight.bfloat16(), self.bias).to(dtype)
         self.expected = Expected(function(exact_x, exact_weight, self.bias), plain)

@@ -25,7 +25,9 @@ def ones(device, *shape):
 
 def check(product):
     __tracebackhide__ = True
-    op = fastbackend.scaled_gated_linear if product.gated else partial(fastbackend.scaled_linear, bias=product.bias)
+    op = partial(fastbackend.scaled_linear, bias=product.bias)
+    if product.gated:
+        op = partial(fastbackend.scaled_gated_linear, activation=product.activation)
     product.expected.check(op(*product.operands, out_dtype=product.expected.dtype))
     for aligned in True, False:
         product.check_into(lambda out: op(*product.operands, constant_weight=True, out=out), aligned)
@@ -54,7 +56,7 @@ def test_every_kernel(shape, scaling, kind):
     operands, failures = operands_for(*product.operands[2:]), Failures()
     for config in *legal_configs(shallow=False), *tail_configs():
         if config.splits in (1, 3) and gemm_config.suits(config, shape[2], operands):
-            arguments = *product.operands, product.bias, product.gated, config.splits == 1, torch.bfloat16, None
+            arguments = *product.operands, product.bias, product.gate, config.splits == 1, True, torch.bfloat16, None
             failures.run(str(config), product.check_into, partial(run_scaled_gemm, *arguments, config=config), True)
     failures.assert_none()
 
@@ -106,11 +108,11 @@ def test_large_tiles_are_neither_chosen_nor_run_where_they_would_be_wrong(k, ope
     product = ScaledProduct("cpu", (2, 8, k), ("row", scaling))
     with pytest.raises(ValueError, match="at most 128 by 128"):
         run_scaled_gemm(
-            *product.operands, None, False, False, torch.bfloat16, config=GemmConfig(128, 256, 1, NOTHING, 4)
+            *product.operands, None, 0, False, True, torch.bfloat16, config=GemmConfig(128, 256, 1, NOTHING, 4)
         )
 
 
 def test_out_dtype_must_be_a_dtype(device):
     x, one = torch.zeros(16, 16, device=device).to(torch.float8_e4m3fn), torch.ones(1, device=device)
     with pytest.raises(TypeError, match=r"out_dtype must be a torch\.dtype, got 'bfloat16'"):
-        run_scaled_gemm(x, x, one, one, None, False, False, "bfloat16")
+        run_scaled_gemm(x, x, one, one, None, 0, False, True, "bfloat16")

@@ -43,7 +43,7 @@ def test_gated_product(device, scaling):
 @pytest.mark.parametrize("shape", [(5, 208, 272), (1100, 3472, 400)], ids=name_of)
 def test_every_gemm_kernel(shape):
     product, failures = ScaledProduct("cuda", shape, ("row", "row"), "gated"), Failures()
-    run = partial(run_scaled_gemm, *product.operands, None, True, True, E4M3, out_scale=torch.tensor(SCALE).cuda())
+    run = partial(run_scaled_gemm, *product.operands, None, 1, True, True, E4M3, out_scale=torch.tensor(SCALE).cuda())
 
     def check(config):
         out = run(out=padded(shape[:2], E4M3, "cuda", gap=16), config=config)

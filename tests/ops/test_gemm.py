@@ -30,7 +30,7 @@ LARGE = [
 
 def run(product, **options):
     if product.gated:
-        return fastbackend.gated_linear(product.x, product.weight, **options)
+        return fastbackend.gated_linear(product.x, product.weight, activation=product.activation, **options)
     return fastbackend.linear(product.x, product.weight, product.bias, **options)
 
 
@@ -126,3 +126,17 @@ def test_integers_are_exact_on_every_run_beside_memory_traffic(m, n, runs):
             traffic.neg_()
 
     assert_every_run_gives([exact], lambda: [fastbackend.linear(x, weight)], runs, between=load_memory)
+
+
+def test_unknown_activation():
+    with pytest.raises(ValueError, match="activation must be 'silu' or 'gelu_tanh', got 'gelu'"):
+        fastbackend.gated_linear(torch.ones(1, 8), torch.ones(16, 8), activation="gelu")
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
+@pytest.mark.parametrize("gate", [2.0**100, torch.inf])
+def test_a_huge_gate_passes_through(device, activation, gate):
+    x = torch.eye(1, 8, dtype=torch.bfloat16, device=device)
+    weight = x.new_zeros(16, 8)
+    weight[:8, 0], weight[8:, 0] = gate, 1
+    assert (fastbackend.gated_linear(x, weight, activation=activation) == gate).all()

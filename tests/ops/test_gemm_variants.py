@@ -44,7 +44,9 @@ def check_all(case, kind, dtype, shallow=False, configs=None):
     for config in configs or legal_configs(shallow):
         # Alternating covers both sides of the early weight load without doubling the run time.
         constant_weight = (config.splits + shallow + (kind == "gated")) % 2 == 0
-        run = partial(run_gemm, product.x, product.weight, product.bias, product.gated, constant_weight, config=config)
+        run = partial(
+            run_gemm, product.x, product.weight, product.bias, product.gate, constant_weight, True, config=config
+        )
         label = f"{config} {constant_weight=}"
         failures.run(label, product.check_into, run, aligned)
     failures.assert_none()

@@ -73,7 +73,7 @@ def test_constant_weight_waits_for_the_rest(argument):
 def test_a_second_launch_for_the_last_wave_waits_through_the_first():
     call = calls.linear("cuda", m=256, n=9600)  # 150 tiles
     config = GemmConfig(128, 128, 1, NOTHING, 6, tail=64)
-    call.op = partial(run_gemm, gated=False, constant_weight=True, config=config)
+    call.op = partial(run_gemm, gate=0, constant_weight=True, config=config)
     for argument in "x", "bias", "out":
         race(call, call.tensors[argument], runs=100)
 
@@ -82,7 +82,7 @@ def test_a_second_launch_for_the_last_wave_waits_through_the_first():
 def test_small_tiles_without_clusters_start_on_an_idle_chip():
     """So not even a constant weight is read early."""
     call = calls.linear("cuda", m=256, n=1024, k=4096)
-    call.op = partial(run_gemm, gated=False, constant_weight=True, config=GemmConfig(64, 64, 1, NOTHING, 6))
+    call.op = partial(run_gemm, gate=0, constant_weight=True, config=GemmConfig(64, 64, 1, NOTHING, 6))
     race(call, call.tensors["weight"])
 
 

@@ -154,7 +154,9 @@ def check_linear(device, constant_weight, out, config=None, **setup):
     product = Product(device, **setup)
     run = partial(test_gemm.run, product, constant_weight=constant_weight)
     if config:
-        run = partial(run_gemm, product.x, product.weight, product.bias, product.gated, constant_weight, config=config)
+        run = partial(
+            run_gemm, product.x, product.weight, product.bias, product.gate, constant_weight, True, config=config
+        )
     if out == "new":
         product.expected.check(run())
     else:

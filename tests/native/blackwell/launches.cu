@@ -58,7 +58,7 @@ extern "C" void record_gemm(Launch* launch, void* const* tensors, int sms, int m
              .weight = {tensors[1], {n, k}, {k, 1}},
              .out = {tensors[3], {m, gated ? n / 2 : n}, {out_stride, 1}},
              .bias = tensors[2],
-             .gated = gated != 0,
+             .gate = gemm::Gate{gated},
              .constant_weight = true},
             {}, {sms});
 }
