@@ -41,20 +41,52 @@ bool write_kv(TensorView k_in, TensorView v, TensorView k_cache, TensorView v_ca
   return true;
 }
 
+fused::NormSettings check_norm_settings(double eps, double weight_offset) {
+  require(eps >= 0 && std::isfinite(static_cast<float>(eps)), "eps must be finite and at least 0, got ", eps);
+  require(std::isfinite(static_cast<float>(weight_offset)), "weight_offset must be finite, got ", weight_offset);
+  return {static_cast<float>(eps), static_cast<float>(weight_offset)};
+}
+
+// Of a norm over the last dimension of `x`.
+const void* check_norm_weight(const char* name, Optional<TensorView> weight, const Argument& x, const char* meaning) {
+  return weight ? Argument(name, *weight).like(x).shaped({x.size(-1)}, meaning).aligned_rows().data() : nullptr;
+}
+
 bool rope_write_kv(TensorView q_in, TensorView k_in, TensorView v, TensorView positions_in, TensorView cos_sin_in,
-                   TensorView k_cache, TensorView v_cache, TensorView slots, Optional<TensorView> k_scale,
-                   Optional<TensorView> v_scale) {
+                   Optional<TensorView> position_rows, Optional<TensorView> q_weight, Optional<TensorView> k_weight,
+                   bool normalize_v, double eps, double weight_offset, TensorView k_cache, TensorView v_cache,
+                   TensorView slots, Optional<TensorView> k_scale, Optional<TensorView> v_scale) {
   const Argument q("q", q_in), k("k", k_in), positions("positions", positions_in), cos_sin("cos_sin", cos_sin_in);
   const fused::CacheWrite write = check_write(k, v, k_cache, v_cache, slots, k_scale, v_scale);
-  require(k.size(2) % 16 == 0, "q and k must have a head size that is a multiple of 16, got ", k.size(2));
-  check_element_count(
-      q.like(k).shaped({k.size(0), kAnySize, k.size(2)}, "[tokens, heads, D]").aligned_rows().writable());
-  positions.beside(k).of_type({kInt64}).shaped({k.size(0)}, "[tokens]").dense_rows();
-  cos_sin.beside(k).of_type({k.dtype(), kFp32}).shaped({kAnySize, k.size(2)}, "[positions, D]").aligned_rows();
-  require(cos_sin.size(0) > 0, "cos_sin must have at least one position");
-  if (!k.on_gpu() || k.size(0) == 0) return false;
-  fused::rope_write_kv(write, {q.view<3>(), positions.data<int64_t>(), cos_sin.view<2>(), cos_sin.dtype() == kFp32},
-                       OnDeviceOf(k).queue());
+  const int64_t tokens = k.size(0), size = k.size(2);
+  require(size % 16 == 0, "q and k must have a head size that is a multiple of 16, got ", size);
+  check_element_count(q.like(k).shaped({tokens, kAnySize, size}, "[tokens, heads, D]").aligned_rows().writable());
+  positions.beside(k).of_type({kInt64});
+  cos_sin.beside(k).of_type({k.dtype(), kFp32}).shaped({kAnySize, kAnySize}, "[positions, R]");
+  require(cos_sin.size(1) > 0 && cos_sin.size(1) % 16 == 0 && cos_sin.size(1) <= size,
+          "cos_sin must have a width that is a multiple of 16 up to the head size, ", size, ", got ", cos_sin.size(1));
+  require(cos_sin.aligned_rows().size(0) > 0, "cos_sin must have at least one position");
+  fused::Rope rope = {.q = q.view<3>(),
+                      .positions = {positions.data()},
+                      .cos_sin = cos_sin.view<2>(),
+                      .fp32_table = cos_sin.dtype() == kFp32,
+                      .q_weight = check_norm_weight("q_weight", q_weight, k, "[D]"),
+                      .k_weight = check_norm_weight("k_weight", k_weight, k, "[D]"),
+                      .normalizes_v = normalize_v,
+                      .norm = check_norm_settings(eps, weight_offset)};
+  require(!rope.normalizes() || size <= fused::kMaxNormalizedHead, "q and k must have a head size of at most ",
+          fused::kMaxNormalizedHead, " to be normalized, got ", size);
+  if (position_rows) {
+    const Argument rows("position_rows", *position_rows);
+    rope.position_rows =
+        rows.beside(k).of_type({kInt32}).shaped({cos_sin.size(1) / 2}, "[R / 2]").dense_rows().data<int>();
+    rope.positions = positions.shaped({kAnySize, tokens}, "[rows, tokens]").dense_rows().view<2>();
+    require(positions.size(0) > 0, "positions must have at least one row");
+  } else {
+    positions.shaped({tokens}, "[tokens]").dense_rows();
+  }
+  if (!k.on_gpu() || tokens == 0) return false;
+  fused::rope_write_kv(write, rope, OnDeviceOf(k).queue());
   return true;
 }
 
@@ -84,14 +116,14 @@ bool quantize(TensorView x_in, TensorView values, TensorView scales, bool given)
 }
 
 // With `scales`, `out` is e4m3.
-bool rms_norm(TensorView x_in, Optional<TensorView> residual, TensorView weight, double eps, TensorView out,
-              Optional<TensorView> sum, Optional<TensorView> scales, bool given) {
+bool rms_norm(TensorView x_in, Optional<TensorView> residual, TensorView weight, double eps, double weight_offset,
+              Optional<TensorView> input_weight, TensorView out, Optional<TensorView> sum, Optional<TensorView> scales,
+              bool given) {
   const Argument x("x", x_in);
   constexpr const char* kRows = "[tokens, hidden]";
   const int64_t hidden = x.floating().shaped({kAnySize, kAnySize}, kRows).size(1);
   require(hidden > 0 && hidden % 8 == 0 && hidden <= fused::kMaxHidden,
           "x must have a hidden size that is a multiple of 8 up to ", fused::kMaxHidden, ", got ", hidden);
-  require(eps >= 0 && std::isfinite(static_cast<float>(eps)), "eps must be finite and at least 0, got ", eps);
   const auto rows = [&](const char* name, Optional<TensorView> tensor) {
     return tensor ? Argument(name, *tensor).like(x).shaped({x.size(0), hidden}, kRows).aligned_rows().view<2>()
                   : Tensor<2>{};
@@ -101,8 +133,9 @@ bool rms_norm(TensorView x_in, Optional<TensorView> residual, TensorView weight,
                             scales ? Tensor<2>{} : rows("out", out),
                             rows("residual", residual),
                             rows("sum", sum),
-                            Argument("weight", weight).like(x).shaped({hidden}, "[hidden]").aligned_rows().data(),
-                            static_cast<float>(eps),
+                            check_norm_weight("weight", weight, x, "[hidden]"),
+                            check_norm_weight("input_weight", input_weight, x, "[hidden]"),
+                            check_norm_settings(eps, weight_offset),
                             scales ? check_quantized(x, out, *scales, given) : fused::Quantized{}};
   if (!x.on_gpu() || x.size(0) == 0) return false;
   fused::rms_norm(norm, OnDeviceOf(x).queue());

@@ -78,6 +78,13 @@ struct Eight {
     }
   }
 
+  __device__ float sum_of_squares() const {
+    float sum = 0;
+#pragma unroll
+    for (const float value : at) sum += value * value;
+    return sum;
+  }
+
   template <class Element>
   __device__ uint4 packed() const {
     return {pack<Element>(at[0], at[1]), pack<Element>(at[2], at[3]), pack<Element>(at[4], at[5]),

@@ -1,6 +1,7 @@
 // The small kernels between a decoder layer's GEMMs.
 #pragma once
 
+#include "common/math.h"
 #include "common/tensor.h"
 
 namespace fastbackend::fused {
@@ -14,12 +15,27 @@ struct CacheWrite {
   CacheScales scales;
 };
 
-// Channel i is paired with channel i + D/2. A row of the table holds the cosines, then the sines.
+// An RMSNorm multiplies by its weight plus the offset.
+struct NormSettings {
+  float eps;
+  float weight_offset;
+};
+
+// The threads of one warp normalize a head.
+constexpr int kMaxNormalizedHead = 512;
+
+// A row of the table holds R/2 cosines, then the sines. Of the first R channels, i is paired with i + R/2.
 struct Rope {
   Tensor<3> q;
-  const int64_t* positions;
+  Tensor<2> positions;       // int64
+  const int* position_rows;  // for each frequency, or null for the first row
   Tensor<2> cos_sin;
   bool fp32_table;
+  const void *q_weight, *k_weight;  // of an RMSNorm over each head, before the rotation, or null
+  bool normalizes_v;                // with no weight
+  NormSettings norm;
+
+  FB_ANYWHERE bool normalizes() const { return q_weight || k_weight || normalizes_v; }
 };
 
 void write_kv(const CacheWrite& write, Queue queue);
@@ -44,7 +60,8 @@ struct Norm {
   Tensor<2> x, out;
   Tensor<2> residual, sum;  // both null, or sum = x + residual is what gets normalized
   const void* weight;
-  float eps;
+  const void* input_weight;  // or null. With one, x first gets an RMSNorm of its own
+  NormSettings settings;
   Quantized quantized;  // takes the place of `out` if it has values
 };
 

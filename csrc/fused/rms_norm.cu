@@ -1,71 +1,100 @@
-// RMSNorm with an optional residual add before it, and quantization after. One thread block keeps a row in registers.
+// RMSNorm with an optional residual add before it, and quantization after. A row stays in its threads' registers.
 #include "common/launch.h"
+#include "fused/normalize.cuh"
 #include "fused/quantize.cuh"
 
 namespace fastbackend::fused {
 
-template <class Element, int kVectors, bool kQuantizes>
-__global__ void __launch_bounds__(kRowThreads) rms_norm_kernel(const __grid_constant__ Norm norm) {
-  const int hidden = norm.x.size[1];
-  const auto at = [&](const Tensor<2>& tensor, int i) {
-    return static_cast<Element*>(tensor.data) + blockIdx.x * tensor.stride[0] + column(i);
+// `kUse` tells the two norms of one kernel apart, since each needs its own memory.
+template <class Element, int kUse, int kThreads, int kVectors>
+__device__ inline void normalize_row(const Norm& norm, Row<kThreads> row, Eight (&values)[kVectors],
+                                     const uint4 (&weights)[kVectors]) {
+  float squares = 0;
+#pragma unroll
+  for (const Eight& vector : values) squares += vector.sum_of_squares();
+  squares = row.reduce(squares, [](float a, float b) { return a + b; });
+  const float factor = inverse_rms(squares, norm.x.size[1], norm.settings);
+#pragma unroll
+  for (int i = 0; i < kVectors; ++i)
+    normalize(values[i], factor, Eight::unpack<Element>(weights[i]), norm.settings.weight_offset);
+}
+
+template <class Element, int kThreads, int kVectors, bool kQuantizes>
+__global__ void __launch_bounds__(kBlockThreads) rms_norm_kernel(const __grid_constant__ Norm norm) {
+  const Row<kThreads> row(norm.x);
+  const auto start = [&](const Tensor<2>& matrix) {
+    return static_cast<Element*>(matrix.data) + row.index * matrix.stride[0];
   };
-  const auto* weight = static_cast<const Element*>(norm.weight);
+  const auto load = [&](uint4(&vectors)[kVectors], const void* from) {
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i) {
+      if (row.column(i) < row.length) vectors[i] = static_cast<const uint4*>(from)[row.column(i) / 8];
+    }
+  };
+  Eight values[kVectors];
+  const auto store = [&](const Tensor<2>& to) {
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i) {
+      if (row.column(i) < row.length)
+        *reinterpret_cast<uint4*>(start(to) + row.column(i)) = values[i].template packed<Element>();
+    }
+  };
 
   ptx::release_next_kernel();
-  if (blockIdx.x == 0) {
-    for (int i = 0; column(i) < hidden; ++i) ptx::prefetch_to_l2(weight + column(i));
+  for (int i = 0; row.index == 0 && row.column(i) < row.length; ++i) {
+    ptx::prefetch_to_l2(static_cast<const Element*>(norm.weight) + row.column(i));
+    if (norm.input_weight) ptx::prefetch_to_l2(static_cast<const Element*>(norm.input_weight) + row.column(i));
   }
   ptx::wait_for_previous_kernel();
 
   // Every load is issued before the first store, which could alias it.
   uint4 inputs[kVectors] = {}, residuals[kVectors] = {}, weights[kVectors] = {};
+  load(inputs, start(norm.x));
+  if (norm.residual.data) load(residuals, start(norm.residual));
+  load(weights, norm.input_weight ? norm.input_weight : norm.weight);
+  if (norm.input_weight) {
 #pragma unroll
-  for (int i = 0; i < kVectors; ++i) {
-    if (column(i) >= hidden) continue;
-    inputs[i] = *reinterpret_cast<const uint4*>(at(norm.x, i));
-    if (norm.residual.data) residuals[i] = *reinterpret_cast<const uint4*>(at(norm.residual, i));
-    weights[i] = *reinterpret_cast<const uint4*>(weight + column(i));
+    for (int i = 0; i < kVectors; ++i) values[i] = Eight::unpack<Element>(inputs[i]);
+    normalize_row<Element, 0>(norm, row, values, weights);
+    load(weights, norm.weight);
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i) inputs[i] = values[i].template packed<Element>();
   }
-  Eight values[kVectors];
-  float squares = 0;
 #pragma unroll
   for (int i = 0; i < kVectors; ++i) {
     const Eight input = Eight::unpack<Element>(inputs[i]), residual = Eight::unpack<Element>(residuals[i]);
 #pragma unroll
-    for (int j = 0; j < 8; ++j) {
-      values[i].at[j] = input.at[j] + residual.at[j];
-      squares += values[i].at[j] * values[i].at[j];
-    }
-    if (norm.sum.data && column(i) < hidden)
-      *reinterpret_cast<uint4*>(at(norm.sum, i)) = values[i].template packed<Element>();
+    for (int j = 0; j < 8; ++j) values[i].at[j] = input.at[j] + residual.at[j];
   }
-  squares = across_row(squares, [](float a, float b) { return a + b; });
-  const float scale = rsqrtf(__fdividef(squares, hidden) + norm.eps);
-#pragma unroll
-  for (int i = 0; i < kVectors; ++i) {
-    const Eight gain = Eight::unpack<Element>(weights[i]);
-#pragma unroll
-    for (int j = 0; j < 8; ++j) values[i].at[j] *= scale * gain.at[j];
-    if (!kQuantizes && column(i) < hidden)
-      *reinterpret_cast<uint4*>(at(norm.out, i)) = values[i].template packed<Element>();
-  }
+  if (norm.sum.data) store(norm.sum);
+  normalize_row<Element, 1>(norm, row, values, weights);
   if constexpr (kQuantizes) {
-    quantize_row(norm.quantized, [&](auto use) {
+    quantize_row(norm.quantized, row, [&](auto use) {
 #pragma unroll
-      for (int i = 0; i < kVectors; ++i) use(column(i), values[i]);
+      for (int i = 0; i < kVectors; ++i) use(row.column(i), values[i]);
     });
+  } else {
+    store(norm.out);
   }
 }
 
-template <class Element, int kVectors = 1>
+struct NormShape {
+  int threads, vectors;
+};
+
+// Short rows share a thread block, or there would be too few bytes in flight. Only the row's length decides, so that
+// its bits do not depend on the batch.
+constexpr NormShape kNormShapes[] = {{16, 1}, {32, 2}, {64, 2}, {128, 2}, {256, 2}, {256, 4}, {256, 8}};
+
+template <class Element, int kIndex = 0>
 void launch_norm(const Norm& norm, Queue queue) {
-  if constexpr (8 * kVectors * kRowThreads < kMaxHidden) {
-    if (norm.x.size[1] > 8 * kVectors * kRowThreads) return launch_norm<Element, 2 * kVectors>(norm, queue);
+  constexpr int kThreads = kNormShapes[kIndex].threads, kVectors = kNormShapes[kIndex].vectors;
+  if constexpr (8 * kVectors * kThreads < kMaxHidden) {
+    if (norm.x.size[1] > 8 * kVectors * kThreads) return launch_norm<Element, kIndex + 1>(norm, queue);
   }
-  const Grid grid = {static_cast<int>(norm.x.size[0]), kRowThreads};
-  norm.quantized.values.data ? launch<rms_norm_kernel<Element, kVectors, true>>(grid, norm, queue)
-                             : launch<rms_norm_kernel<Element, kVectors, false>>(grid, norm, queue);
+  const Grid grid = {Row<kThreads>::blocks(norm.x), kBlockThreads};
+  norm.quantized.values.data ? launch<rms_norm_kernel<Element, kThreads, kVectors, true>>(grid, norm, queue)
+                             : launch<rms_norm_kernel<Element, kThreads, kVectors, false>>(grid, norm, queue);
 }
 
 void rms_norm(const Norm& norm, Queue queue) {

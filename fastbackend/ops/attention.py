@@ -9,7 +9,7 @@ from fastbackend.ops import reference
 from fastbackend.ops.invariance import is_batch_invariant
 from fastbackend.ops.library import define_op, launch
 from fastbackend.ops.plan import AttentionPlan, Planned, plan_attention, window_argument
-from fastbackend.ops.quantize import scale_argument
+from fastbackend.ops.quantize import cache_scale_arguments, scale_argument
 
 
 def _paged_attention(*arguments: Any) -> None:
@@ -93,8 +93,8 @@ def paged_attention(
     lse = q.new_empty((tokens, heads), dtype=torch.float32) if return_lse else None
     _paged_attention_op(
         q, k_cache, v_cache, block_table, query_start, seq_lens, causal, scale, window_argument(window), softcap, sinks,
-        scale_argument(k_scale, q), scale_argument(v_scale, q), max_query_len, plan.work, plan.scratch, out, lse,
-        scale_argument(out_scale, q),
+        *cache_scale_arguments(k_scale, v_scale, q), max_query_len, plan.work, plan.scratch, out, lse,
+        scale_argument(out_scale, q, "out_scale"),
     )  # fmt: skip
     return (out, lse) if return_lse else out
 

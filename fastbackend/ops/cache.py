@@ -6,7 +6,7 @@ from torch import Tensor
 
 from fastbackend.ops import reference
 from fastbackend.ops.library import define_op, launch
-from fastbackend.ops.quantize import scale_argument
+from fastbackend.ops.quantize import cache_scale_arguments
 
 
 def _write_kv(*arguments: Any) -> None:
@@ -14,17 +14,25 @@ def _write_kv(*arguments: Any) -> None:
         reference.write_kv(*arguments)
 
 
-def _rope_write_kv(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, cos_sin: Tensor, *cache: Any) -> None:
-    if not launch("rope_write_kv", q, k, v, positions, cos_sin, *cache):
-        positions = positions.clamp(0, len(cos_sin) - 1)
-        q.copy_(reference.rope(q, positions, cos_sin))
-        reference.write_kv(reference.rope(k, positions, cos_sin), v, *cache)
+def _rope_write_kv(*arguments: Any) -> None:
+    if launch("rope_write_kv", *arguments):
+        return
+    q, k, v, positions, cos_sin, position_rows, q_weight, k_weight, normalize_v, eps, weight_offset, *cache = arguments
+
+    def rotated(x: Tensor, weight: Tensor | None) -> Tensor:
+        wide = x if weight is None else reference.rms_norm(x.float(), weight, eps, weight_offset)
+        return reference.rope(wide, positions.clamp(0, len(cos_sin) - 1), cos_sin, position_rows).to(x.dtype)
+
+    q.copy_(rotated(q, q_weight))
+    reference.write_kv(rotated(k, k_weight), reference.rms_norm(v, None, eps) if normalize_v else v, *cache)
 
 
 _CACHE = "Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor slots, Tensor? k_scale, Tensor? v_scale"
 _write_kv_op = define_op(f"write_kv(Tensor k, Tensor v, {_CACHE}) -> ()", _write_kv)
 _rope_write_kv_op = define_op(
-    f"rope_write_kv(Tensor(c!) q, Tensor k, Tensor v, Tensor positions, Tensor cos_sin, {_CACHE}) -> ()", _rope_write_kv
+    "rope_write_kv(Tensor(c!) q, Tensor k, Tensor v, Tensor positions, Tensor cos_sin, Tensor? position_rows, "
+    f"Tensor? q_weight, Tensor? k_weight, bool normalize_v, float eps, float weight_offset, {_CACHE}) -> ()",
+    _rope_write_kv,
 )
 
 
@@ -43,7 +51,7 @@ def write_kv(
     A slot outside the cache, such as -1, is skipped, and so are rows past the end of `slots`.
     E4m3 caches get the values divided by `k_scale` and `v_scale`, saturated.
     """
-    _write_kv_op(k, v, k_cache, v_cache, slots, scale_argument(k_scale, k), scale_argument(v_scale, k))
+    _write_kv_op(k, v, k_cache, v_cache, slots, *cache_scale_arguments(k_scale, v_scale, k))
 
 
 def rope_write_kv(
@@ -58,12 +66,22 @@ def rope_write_kv(
     *,
     k_scale: Tensor | float | None = None,
     v_scale: Tensor | float | None = None,
+    q_weight: Tensor | None = None,
+    k_weight: Tensor | None = None,
+    normalize_v: bool = False,
+    eps: float = 1e-6,
+    weight_offset: float = 0.0,
+    position_rows: Tensor | None = None,
 ) -> None:
     """Rotate `q` in place, and store the rotated `k` and plain `v` as `write_kv` does. `k` itself is left as it was.
 
-    Channel i is paired with channel i + D/2. Row p of `cos_sin` [positions, D] holds the D/2 cosines of position p and
-    then its sines. Positions are clamped to the table.
+    Row p of `cos_sin` [positions, R] holds the R/2 cosines of position p and then its sines. Of a head's first R
+    channels, i is paired with i + R/2. Positions are clamped to the table. With `position_rows` [R/2], `positions` is
+    [rows, tokens], and frequency i reads row `position_rows[i]`.
+
+    `q_weight` and `k_weight` [D] give each head an `rms_norm` before the rotation. `normalize_v` has no weight.
     """
     _rope_write_kv_op(
-        q, k, v, positions, cos_sin, k_cache, v_cache, slots, scale_argument(k_scale, k), scale_argument(v_scale, k)
-    )
+        q, k, v, positions, cos_sin, position_rows, q_weight, k_weight, normalize_v, eps, weight_offset, k_cache,
+        v_cache, slots, *cache_scale_arguments(k_scale, v_scale, k),
+    )  # fmt: skip

@@ -1,47 +1,62 @@
 """RMSNorm, alone and fused with the residual add."""
 
+from typing import Any
+
 from torch import Tensor
 
 from fastbackend.ops import reference
 from fastbackend.ops.library import define_op, launch
 
+NORM_SCHEMA = "Tensor weight, float eps, float weight_offset, Tensor? input_weight"
 
-def _new_normed(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+
+def _new_normed(x: Tensor, *others: object) -> Tensor:
     return x.new_empty(x.shape)
 
 
-def _new_normed_and_sum(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+def _new_normed_and_sum(x: Tensor, *others: object) -> tuple[Tensor, Tensor]:
     return x.new_empty(x.shape), x.new_empty(x.shape)
 
 
-def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    out = _new_normed(x, weight, eps)
-    if not launch("rms_norm", x, None, weight, eps, out, None, None, False):
-        out.copy_(reference.rms_norm(x, weight, eps))
+def _rms_norm(x: Tensor, *norm: Any) -> Tensor:
+    out = _new_normed(x)
+    if not launch("rms_norm", x, None, *norm, None, out, None, None, False):
+        out.copy_(reference.rms_norm(x, *norm))
     return out
 
 
-def _add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    out, total = _new_normed_and_sum(x, residual, weight, eps)
-    if not launch("rms_norm", x, residual, weight, eps, out, total, None, False):
-        for target, value in zip((out, total), reference.add_rms_norm(x, residual, weight, eps), strict=True):
+def _add_rms_norm(x: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+    out, total = _new_normed_and_sum(x)
+    if not launch("rms_norm", x, *others, out, total, None, False):
+        for target, value in zip((out, total), reference.wide_add_rms_norm(x, *others), strict=True):
             target.copy_(value)
     return out, total
 
 
-_rms_norm_op = define_op("rms_norm(Tensor x, Tensor weight, float eps) -> Tensor", _rms_norm, _new_normed)
+_rms_norm_op = define_op(
+    "rms_norm(Tensor x, Tensor weight, float eps, float weight_offset) -> Tensor", _rms_norm, _new_normed
+)
 _add_rms_norm_op = define_op(
-    "add_rms_norm(Tensor x, Tensor residual, Tensor weight, float eps) -> (Tensor, Tensor)",
-    _add_rms_norm,
-    _new_normed_and_sum,
+    f"add_rms_norm(Tensor x, Tensor residual, {NORM_SCHEMA}) -> (Tensor, Tensor)", _add_rms_norm, _new_normed_and_sum
 )
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """`x / sqrt(mean(x * x) + eps) * weight` over each row of `x` [tokens, hidden]."""
-    return _rms_norm_op(x, weight, eps)
+def rms_norm(x: Tensor, weight: Tensor, eps: float, *, weight_offset: float = 0.0) -> Tensor:
+    """`x / sqrt(mean(x * x) + eps) * (weight + weight_offset)` over each row of `x` [tokens, hidden]."""
+    return _rms_norm_op(x, weight, eps, weight_offset)
 
 
-def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """`rms_norm(x + residual)` and `x + residual`, as two new tensors."""
-    return _add_rms_norm_op(x, residual, weight, eps)
+def add_rms_norm(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor,
+    eps: float,
+    *,
+    weight_offset: float = 0.0,
+    input_weight: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`rms_norm(x + residual)` and `x + residual`, as two new tensors.
+
+    With `input_weight`, `x` is first replaced by its own `rms_norm` with that weight.
+    """
+    return _add_rms_norm_op(x, residual, weight, eps, weight_offset, input_weight)

@@ -1,12 +1,13 @@
 """Ops that round activations to e4m3: `quantize`, and `quantized_rms_norm`, which does so as it normalizes."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fastbackend.ops import reference
 from fastbackend.ops.library import define_op, launch
+from fastbackend.ops.norm import NORM_SCHEMA
 
 
 class Quantized(NamedTuple):
@@ -16,9 +17,22 @@ class Quantized(NamedTuple):
     scale: Tensor
 
 
-def scale_argument(scale: Tensor | float | None, beside: Tensor) -> Tensor | None:
+_FP32 = torch.finfo(torch.float32)
+
+
+def scale_argument(scale: Tensor | float | None, beside: Tensor, name: str = "scale") -> Tensor | None:
     """A number becomes a tensor, at the cost of a launch."""
-    return beside.new_full((), scale, dtype=torch.float32) if isinstance(scale, (int, float)) else scale
+    if not isinstance(scale, (int, float)):
+        return scale
+    if not _FP32.tiny <= scale <= _FP32.max:
+        raise ValueError(f"{name} must be positive and finite in fp32, got {scale}")
+    return beside.new_full((), scale, dtype=torch.float32)
+
+
+def cache_scale_arguments(
+    k_scale: Tensor | float | None, v_scale: Tensor | float | None, beside: Tensor
+) -> tuple[Tensor | None, Tensor | None]:
+    return scale_argument(k_scale, beside, "k_scale"), scale_argument(v_scale, beside, "v_scale")
 
 
 def _new_outputs(x: Tensor, given: Tensor | None, block: bool) -> tuple[Tensor, Tensor]:
@@ -45,29 +59,26 @@ def _quantize(x: Tensor, given: Tensor | None, block: bool) -> tuple[Tensor, Ten
     return values, scales
 
 
-def _new_norm_outputs(
-    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, given: Tensor | None, block: bool
-) -> tuple[Tensor, Tensor, Tensor]:
-    return *_new_outputs(x, given, block), x.new_empty(0 if residual is None else x.shape)
+def _new_norm_outputs(x: Tensor, residual: Tensor | None, *others: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return *_new_outputs(x, *others[-2:]), x.new_empty(0 if residual is None else x.shape)
 
 
-def _quantized_rms_norm(
-    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, given: Tensor | None, block: bool
-) -> tuple[Tensor, Tensor, Tensor]:
-    values, scales, total = _new_norm_outputs(x, residual, weight, eps, given, block)
+def _quantized_rms_norm(x: Tensor, residual: Tensor | None, *others: Any) -> tuple[Tensor, Tensor, Tensor]:
+    *norm, given, block = others
+    values, scales, total = _new_norm_outputs(x, residual, given, block)
     outputs = values, None if residual is None else total, scales if given is None else given
-    if not launch("rms_norm", x, residual, weight, eps, *outputs, given is not None):
-        wide = x.float()
+    if not launch("rms_norm", x, residual, *norm, *outputs, given is not None):
+        normed, wide_total = reference.wide_add_rms_norm(x, residual, *norm)
         if residual is not None:
-            total.copy_(wide := wide + residual)
-        _quantize_on_cpu(reference.rms_norm(wide, weight, eps), given, block, values, scales)
+            total.copy_(wide_total)
+        _quantize_on_cpu(normed, given, block, values, scales)
     return values, scales, total
 
 
 _SCALING = "Tensor? scale, bool block"
 _quantize_op = define_op(f"quantize(Tensor x, {_SCALING}) -> (Tensor, Tensor)", _quantize, _new_outputs)
 _quantized_rms_norm_op = define_op(
-    f"quantized_rms_norm(Tensor x, Tensor? residual, Tensor weight, float eps, {_SCALING}) -> (Tensor, Tensor, Tensor)",
+    f"quantized_rms_norm(Tensor x, Tensor? residual, {NORM_SCHEMA}, {_SCALING}) -> (Tensor, Tensor, Tensor)",
     _quantized_rms_norm,
     _new_norm_outputs,
 )
@@ -92,8 +103,12 @@ def quantized_rms_norm(
     scale: Tensor | float | None = None,
     *,
     block: bool = False,
+    weight_offset: float = 0.0,
+    input_weight: Tensor | None = None,
 ) -> tuple[Quantized, Tensor]:
     """`quantize(rms_norm(x + residual))` with no rounding in between, and `x + residual`. The residual may be None."""
+    if residual is None and input_weight is not None:
+        raise ValueError("input_weight must be None if residual is")
     given = scale_argument(scale, x)
-    values, scales, total = _quantized_rms_norm_op(x, residual, weight, eps, given, block)
+    values, scales, total = _quantized_rms_norm_op(x, residual, weight, eps, weight_offset, input_weight, given, block)
     return Quantized(values, scales if given is None else given), x if residual is None else total

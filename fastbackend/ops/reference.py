@@ -49,19 +49,29 @@ def gated_linear(x: Tensor, weight: Tensor, activation: str = "silu") -> Tensor:
     return (activated * up).to(x.dtype)
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return F.rms_norm(_widen(x), weight.shape, _widen(weight), eps).to(x.dtype)
+def rms_norm(x: Tensor, weight: Tensor | None, eps: float, weight_offset: float = 0.0) -> Tensor:
+    gain = None if weight is None else _widen(weight) + weight_offset
+    return F.rms_norm(_widen(x), x.shape[-1:], gain, eps).to(x.dtype)
 
 
-def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    total = _widen(x) + _widen(residual)
-    return rms_norm(total, weight, eps).to(x.dtype), total.to(x.dtype)
+def wide_add_rms_norm(
+    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, weight_offset: float, input_weight: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The norm and the sum, before they are rounded."""
+    if input_weight is not None:
+        x = rms_norm(x, input_weight, eps, weight_offset)
+    total = _widen(x) if residual is None else _widen(x) + _widen(residual)
+    return rms_norm(total, weight, eps, weight_offset), total
 
 
-def rope(x: Tensor, positions: Tensor, cos_sin: Tensor) -> Tensor:
-    cos, sin = _widen(cos_sin[positions]).unsqueeze(1).chunk(2, dim=-1)
-    low, high = _widen(x).chunk(2, dim=-1)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(x.dtype)
+def rope(x: Tensor, positions: Tensor, cos_sin: Tensor, position_rows: Tensor | None = None) -> Tensor:
+    if position_rows is None:
+        angles = cos_sin[positions]
+    else:
+        angles = cos_sin.gather(0, positions[position_rows.clamp(0, len(positions) - 1).repeat(2)].T)
+    cos, sin = _widen(angles).unsqueeze(1).chunk(2, dim=-1)
+    low, high, rest = _widen(x).tensor_split((cos.shape[-1], angles.shape[-1]), dim=-1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1).to(x.dtype)
 
 
 def write_kv(

@@ -82,12 +82,27 @@ def rope_write_kv(device):
     return Call(fastbackend.rope_write_kv, ["q", "k_cache", "v_cache"], q=q, **rotary, **_cache_arguments(device))
 
 
+def normed_rope_write_kv(device):
+    call = rope_write_kv(device)
+    changes = {name: _random(device, 64) for name in ("q_weight", "k_weight")} | {
+        "cos_sin": _random(device, 10, 32),
+        "positions": torch.randint(10, (3, 6), device=device),
+        "position_rows": torch.arange(16, dtype=torch.int32, device=device) % 3,
+    }
+    return Call(call.op, call.writes, **call.arguments | changes, normalize_v=True, eps=1e-5, weight_offset=1.0)
+
+
 def rms_norm(device):
     return Call(fastbackend.rms_norm, x=_random(device, 5, 576), weight=_random(device, 576), eps=1e-5)
 
 
 def add_rms_norm(device):
     return Call(fastbackend.add_rms_norm, residual=_random(device, 5, 576), **rms_norm(device).arguments)
+
+
+def two_norms(device):
+    arguments = add_rms_norm(device).arguments
+    return Call(fastbackend.add_rms_norm, **arguments, input_weight=_random(device, 576), weight_offset=1.0)
 
 
 def _scale(device, *shape):
@@ -132,6 +147,8 @@ CALLS = {
     "attention": attention,
     "write_kv": write_kv,
     "rope_write_kv": rope_write_kv,
+    "normed_rope_write_kv": normed_rope_write_kv,
+    "two_norms": two_norms,
     "rms_norm": rms_norm,
     "add_rms_norm": add_rms_norm,
     "e4m3_linear": scaled_linear,

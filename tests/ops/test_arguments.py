@@ -76,9 +76,10 @@ NORM = [
     ("weight", [*VECTOR, misaligned_start, cut(0, 568)]),
     ("eps", [-1.0, math.nan, 1e300]),
 ]
+BAD_SCALES = [0.0, -1, math.nan, math.inf, 1e-60, 1e60]
 E4M3_CACHE = [
-    ("k_scale", [other_dtype, extra_dimension]),
-    ("v_scale", [other_dtype, extra_dimension]),
+    ("k_scale", [other_dtype, extra_dimension, *BAD_SCALES]),
+    ("v_scale", [other_dtype, extra_dimension, *BAD_SCALES]),
     ("v_cache", [torch.Tensor.bfloat16, misaligned_start]),
 ]
 
@@ -113,9 +114,18 @@ BAD = {
         *CACHE_WRITE,
         ("q", [*ROWS, overlapping_rows, cut(0, 5), cut(2, 32)]),
         ("positions", [*VECTOR, cut(0, 5)]),
-        ("cos_sin", [*ROWS[:-1], cut(0, 0), cut(1, 32)]),
+        ("cos_sin", [*ROWS[:-1], cut(0, 0), cut(1, 24), cut(1, 0), widened(80)]),
         ("q k v k_cache v_cache cos_sin", [widened(24)]),
     ],
+    "normed_rope_write_kv": [
+        ("q_weight", [*VECTOR, misaligned_start, cut(0, 32)]),
+        ("k_weight", [*VECTOR, misaligned_start, cut(0, 32)]),
+        ("position_rows", [*VECTOR, cut(0, 8)]),
+        ("positions", [*VECTOR, cut(0, 0), cut(1, 5)]),
+        ("eps", [-1.0, math.nan]),
+        ("weight_offset", [math.nan, 1e300]),
+    ],
+    "two_norms": [("input_weight", [*VECTOR, misaligned_start, cut(0, 568)]), ("weight_offset", [math.inf])],
     "rms_norm": [*NORM, ("x weight", [cut(-1, 572), cut(-1, 0), widened(16392)])],
     "add_rms_norm": [*NORM, ("residual", [*ROWS, cut(0, 4), cut(1, 568)])],
     "e4m3_linear": [
@@ -129,7 +139,11 @@ BAD = {
     ],
     "e4m3_gated_linear": [("x_scale", [cut(0, 15), widened(3)]), ("weight_scale", [cut(0, 1), widened(3)])],
     "e4m3_quantize": [("x", [*FIRST, cut(1, 568), cut(1, 0)])],
-    "e4m3_rms_norm": [*NORM, ("x residual weight", [cut(-1, 568)]), ("scale", [other_dtype, extra_dimension])],
+    "e4m3_rms_norm": [
+        *NORM,
+        ("x residual weight", [cut(-1, 568)]),
+        ("scale", [other_dtype, extra_dimension, *BAD_SCALES]),
+    ],
     "e4m3_attention": E4M3_CACHE,
     "e4m3_rope_write_kv": E4M3_CACHE,
 }

@@ -8,8 +8,10 @@ import fastbackend
 from .batches import LAYOUTS, poisoned_caches
 from .compare import DTYPES, Expected, assert_same_bits, name_of
 from .memory import assert_padding_untouched, padded_copy, poison
+from .test_norm import normalize
 
 POSITIONS = 512
+EPS = 0.25
 # Tokens, heads, KV heads, head size.
 SHAPES = [(0, 4, 2, 64), (1, 32, 8, 128), (37, 9, 3, 64), (5, 7, 1, 16), (19, 4, 4, 80), (3, 160, 40, 256)]
 
@@ -51,29 +53,46 @@ class Step:
         assert_same_bits(k, self.k[self.stored], "k")
         assert_same_bits(v, self.v[self.stored], "v")
 
-    def check_rope(self, table_dtype=None):
-        size = self.q.shape[-1]
-        angles = torch.rand(POSITIONS, size // 2, device=self.q.device) * 2 * torch.pi
+    def check_rope(self, table_dtype=None, rotated=None, normalized="", offset=0.0, sections=0):
+        """`normalized` names some of q, k and v. With `sections`, the frequencies take turns at that many positions."""
+        size, device = self.q.shape[-1], self.q.device
+        half = (rotated or size) // 2
+        angles = torch.rand(POSITIONS, half, device=device) * 2 * torch.pi
         cos_sin = padded_copy(torch.cat([angles.cos(), angles.sin()], 1).to(table_dtype or self.q.dtype), gap=0)
-        rows = cos_sin[self.positions.clamp(0, POSITIONS - 1), None]
-        expected_q = Expected.of(rotate, self.q, rows)
-        expected_k = Expected.of(rotate, self.k[self.stored], rows[self.stored])
+        rows, positions = cos_sin[self.positions.clamp(0, POSITIONS - 1), None], self.positions
+        options = {f"{name}_weight": self.q.new_empty(size).normal_() for name in "qk" if name in normalized}
+        if sections:
+            positions = torch.randint(POSITIONS, (sections, len(self.q)), device=device)
+            turns = options["position_rows"] = torch.arange(half, dtype=torch.int32, device=device) % sections
+            for column in range(2 * half):
+                rows[:, 0, column] = cos_sin[positions[turns[column % half]], column]
+
+        def transform(x, rows, weight):
+            return rotate(x if weight is None else normalize(x, weight + offset, EPS), rows)
+
+        expected_q = Expected.of(transform, self.q, rows, options.get("q_weight"))
+        expected_k = Expected.of(transform, self.k[self.stored], rows[self.stored], options.get("k_weight"))
         k_before, v_before = self.k.clone(), self.v.clone()
 
-        fastbackend.rope_write_kv(self.q, self.k, self.v, self.positions, cos_sin, *self.caches, self.slots)
+        options |= dict(normalize_v="v" in normalized, eps=EPS, weight_offset=offset)
+        fastbackend.rope_write_kv(self.q, self.k, self.v, positions, cos_sin, *self.caches, self.slots, **options)
         k, v = self.take_stored()
         expected_q.check(self.q, "q")
         expected_k.check(k, "stored k")
-        assert_same_bits(v, v_before[self.stored], "stored v")
+        if "v" in normalized:
+            Expected.of(lambda v: normalize(v, 1, EPS), v_before[self.stored]).check(v, "stored v")
+        else:
+            assert_same_bits(v, v_before[self.stored], "stored v")
         assert_same_bits(self.k, k_before, "k")
         assert_same_bits(self.v, v_before, "v")
         assert_padding_untouched(self.qkv, "qkv")
 
 
 def rotate(x, cos_sin):
-    half = x.shape[-1] // 2
+    half = cos_sin.shape[-1] // 2
     cos, sin = cos_sin[..., :half].to(x.dtype), cos_sin[..., half:].to(x.dtype)
-    return x * torch.cat([cos, cos], -1) + x.roll(half, -1) * torch.cat([-sin, sin], -1)
+    x, rest = x.tensor_split([2 * half], -1)
+    return torch.cat([x * torch.cat([cos, cos], -1) + x.roll(half, -1) * torch.cat([-sin, sin], -1), rest], -1)
 
 
 both_ops = pytest.mark.parametrize("check", [Step.check_write, Step.check_rope], ids=["write_kv", "rope_write_kv"])
@@ -110,6 +129,21 @@ def test_write_takes_any_multiple_of_8(device, size):
 @pytest.mark.parametrize("dtype", DTYPES, ids=name_of)
 def test_fp32_table(device, dtype):
     Step(device, (21, 4, 2, 128), dtype).check_rope(torch.float32)
+
+
+@pytest.mark.parametrize(("normalized", "offset"), [("", 0.0), ("qk", 0.0), ("qkv", 1.0), ("k", 1.0), ("v", 0.0)])
+@pytest.mark.parametrize(
+    ("size", "rotated"), [(16, 16), (80, 32), (96, 96), (128, 96), (128, 128), (256, 64), (512, 128)]
+)
+def test_normalized_and_partly_rotated_heads(device, size, rotated, normalized, offset):
+    step = Step(device, (21, 7, 3, size))
+    step.skip_some()
+    step.check_rope(rotated=rotated, normalized=normalized, offset=offset)
+
+
+@pytest.mark.parametrize("table_dtype", [None, torch.float32], ids=name_of)
+def test_each_frequency_reads_its_own_row_of_positions(device, table_dtype):
+    Step(device, (21, 4, 2, 256)).check_rope(table_dtype, rotated=64, normalized="qk", sections=3)
 
 
 def test_positions_are_clamped_to_the_table(device):

@@ -10,7 +10,7 @@ from .memory import padded_copy, poison
 
 pytestmark = pytest.mark.usefixtures("poisoned_outputs")
 
-SHAPES = [(0, 64), (1, 8), (33, 128), (7, 576), (3, 1032), (4, 4096), (2, 5120), (3, 8200), (2, 16384)]
+SHAPES = [(0, 64), (1, 8), (33, 128), (19, 264), (7, 576), (3, 1032), (4, 4096), (2, 5120), (3, 8200), (2, 16384)]
 
 
 def normalize(x, weight, eps):
@@ -50,6 +50,22 @@ def test_many_tokens(shape):
 def test_magnitudes(device, scale, eps, dtype):
     """Small rows are ruled by `eps`, and the squares of large ones overflow fp16."""
     check(*inputs(device, (5, 576), dtype, scale), eps)
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=name_of)
+def test_weight_offset(device, shape):
+    x, _, weight = inputs(device, shape, torch.bfloat16)
+    out = fastbackend.rms_norm(x, weight, 1e-5, weight_offset=1.0)
+    Expected.of(lambda x, w: normalize(x, w + 1, 1e-5), x, weight).check(out)
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=name_of)
+def test_input_weight_is_a_norm_before_the_add(device, shape):
+    x, residual, weight = inputs(device, shape, torch.bfloat16)
+    first, common = torch.randn_like(weight), dict(eps=1e-5, weight_offset=1.0)
+    apart = fastbackend.add_rms_norm(fastbackend.rms_norm(x, first, **common), residual, weight, **common)
+    together = fastbackend.add_rms_norm(x, residual, weight, input_weight=first, **common)
+    assert_same_bits(torch.stack(together), torch.stack(apart))
 
 
 def test_nan_row_stays_in_its_row(device):
