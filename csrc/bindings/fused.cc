@@ -23,11 +23,12 @@ fused::CacheWrite check_write(const Argument& k, TensorView v_in, TensorView k_c
   const CacheScales scales = check_caches(k_cache, v_cache, k_scale, v_scale, k, k.size(1));
   check_element_count(k.aligned_rows());
   v.like(k).shaped({k.size(0), k.size(1), k.size(2)}, kRows).aligned_rows();
-  require(k_cache.data() != v_cache.data() || k_cache.size(0) * k_cache.size(1) == 0,
-          "v_cache must not be the same memory as k_cache");
+  v_cache.apart_from(k_cache);
   slots.beside(k).of_type({kInt64}).shaped({kAnySize}, "[tokens]").dense_rows();
   require(slots.size(0) <= k.size(0), "slots must have at most one entry for each of the ", k.size(0),
           " rows of k, got ", slots.size(0));
+  for (const Argument& cache : {k_cache, v_cache})
+    cache.apart_from(k).apart_from(v).apart_from(slots).apart_from("k_scale", k_scale).apart_from("v_scale", v_scale);
   return {k.element(),           k.view<3>(),   v.view<3>(), k_cache.writable().view<4>(), v_cache.writable().view<4>(),
           slots.data<int64_t>(), slots.size(0), scales};
 }
@@ -85,6 +86,13 @@ bool rope_write_kv(TensorView q_in, TensorView k_in, TensorView v, TensorView po
   } else {
     positions.shaped({tokens}, "[tokens]").dense_rows();
   }
+  const Argument written[] = {q, {"k_cache", k_cache}, {"v_cache", v_cache}};
+  for (const Argument& output : written) {
+    output.apart_from(positions).apart_from(cos_sin).apart_from("position_rows", position_rows);
+    output.apart_from("q_weight", q_weight).apart_from("k_weight", k_weight);
+  }
+  q.apart_from(k).apart_from("v", v).apart_from(written[1]).apart_from(written[2]).apart_from("slots", slots);
+  q.apart_from("k_scale", k_scale).apart_from("v_scale", v_scale);
   if (!k.on_gpu() || tokens == 0) return false;
   fused::rope_write_kv(write, rope, OnDeviceOf(k).queue());
   return true;

@@ -11,6 +11,9 @@ using E4m3 = __nv_fp8_e4m3;
 
 constexpr float kLargestE4m3 = 448.0f;
 
+// For values of at most this size. The floor, which is vLLM's, keeps zeros from dividing by zero.
+__device__ inline float e4m3_scale_for(float largest) { return fmaxf(largest, 0x1p-9f) * (1 / kLargestE4m3); }
+
 // Values that are too large saturate.
 __device__ inline uint32_t pack_e4m3(float4 values) {
   uint32_t four;

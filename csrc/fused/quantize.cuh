@@ -22,21 +22,19 @@ __device__ inline float largest_size(const Eight& values) {
 // and equally often in every thread. It runs once or twice.
 template <int kThreads, class ForEach>
 __device__ inline void quantize_row(const Quantized& to, Row<kThreads> row, ForEach for_each_vector) {
-  // The floor, which is vLLM's, keeps a row of zeros from dividing by zero.
-  const auto scale_for = [](float largest) { return fmaxf(largest, 0x1p-9f) * (1 / kLargestE4m3); };
   float* const scales = to.scales + row.index * to.scale_strides[0];
   float scale = 0;
   if (to.scaling == Scaling::kGiven) scale = *to.scales;
   if (to.scaling == Scaling::kRow) {
     float largest = 0;
     for_each_vector([&](int, const Eight& values) { largest = fmaxf(largest, largest_size(values)); });
-    scale = scale_for(row.reduce(largest, Larger{}));
+    scale = e4m3_scale_for(row.reduce(largest, Larger{}));
     if (row.column(0) == 0 && row.length > 0) *scales = scale;
   }
   for_each_vector([&](int at, const Eight& values) {
     const bool exists = at < row.length;
     if (to.scaling == Scaling::kBlock) {
-      scale = scale_for(across_lanes<kScaleBlock / 8>(largest_size(values), Larger{}));
+      scale = e4m3_scale_for(across_lanes<kScaleBlock / 8>(largest_size(values), Larger{}));
       if (exists && at % kScaleBlock == 0) scales[at / kScaleBlock * to.scale_strides[1]] = scale;
     }
     auto* start = static_cast<E4m3*>(to.values.data) + row.index * to.values.stride[0];

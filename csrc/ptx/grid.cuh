@@ -77,6 +77,19 @@ __device__ inline void release_next_kernel() { asm volatile("griddepcontrol.laun
 // L2 is coherent, so this is safe before the wait for the previous kernel.
 __device__ inline void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
+// Returns the old value. Publishes earlier writes and acquires those of others.
+__device__ inline uint32_t add_and_publish(uint32_t* counter, uint32_t value) {
+  uint32_t old;
+  asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], %2;" : "=r"(old) : "l"(counter), "r"(value) : "memory");
+  return old;
+}
+
+__device__ inline uint32_t load_acquire(const uint32_t* word) {
+  uint32_t value;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");
+  return value;
+}
+
 // Counts 0, 1, ... last, 0, ... and returns the old value. Publishes earlier writes and acquires those of others.
 __device__ inline uint32_t count_arrival(uint32_t* counter, uint32_t last) {
   uint32_t old;
