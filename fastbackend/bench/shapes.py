@@ -1,13 +1,12 @@
 """The weight shapes of a model's linear layers, fused and sharded as vLLM does it."""
 
-import json
 import math
 import re
+from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
-from safetensors import SafetensorError, safe_open
-
+from fastbackend.bench.layout import Layout, Qkv, Weight, read_config, read_headers
 from fastbackend.bench.models import resolve_model
 
 LM_HEAD = "lm_head"
@@ -38,62 +37,12 @@ class Shape(NamedTuple):
         return self.n // 2 if self.gated else self.n
 
 
-class _Widths(NamedTuple):
-    hidden: int
-    query: int
-    key: int
-    intermediate: int
-    vocabulary: int
-    head_size: int | None  # headers do not tell
-
-
-def read_config(path: Path) -> _Widths:
-    try:
-        config = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{path} is not JSON: {error}") from error
-    if isinstance(config, dict):
-        config = config.get("text_config", config)
-    if not isinstance(config, dict):
-        raise ValueError(f"{path} must hold a JSON object")
-
-    def size(name: str, default: int | None = None) -> int:
-        value = default if config.get(name) is None else config[name]
-        if type(value) is not int or value < 1:
-            raise ValueError(f"{path}: {name} must be a whole number of at least 1, got {value!r}")
-        return value
-
-    hidden, heads = size("hidden_size"), size("num_attention_heads")
-    head_size = size("head_dim", hidden // heads)
-    key = size("num_key_value_heads", heads) * head_size
-    return _Widths(hidden, heads * head_size, key, size("intermediate_size"), size("vocab_size"), head_size)
-
-
-def _read_headers(paths: list[Path]) -> _Widths:
-    shapes: dict[str, list[int]] = {}
-    for path in paths:
-        try:
-            with safe_open(path, "pt") as file:
-                shapes |= {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
-        except SafetensorError as error:
-            raise ValueError(f"{path} is not a safetensors file: {error}") from error
-
-    def matrix(layer: str) -> list[int]:
-        found = {tuple(shape) for name, shape in shapes.items() if name.endswith(f"{layer}.weight") and len(shape) == 2}
-        if len(found) != 1:
-            raise ValueError(f"{paths[0]}: the checkpoint must have one shape of {layer}.weight, got {sorted(found)}")
-        return list(found.pop())
-
-    query, hidden = matrix("q_proj")
-    return _Widths(hidden, query, matrix("k_proj")[0], matrix("gate_proj")[0], matrix("embed_tokens")[0], None)
-
-
-def _read_widths(model: str) -> _Widths:
+def _read_layout(model: str) -> Layout:
     path = Path(model).expanduser()
     if path.is_file():
-        return _read_headers([path]) if path.suffix == ".safetensors" else read_config(path)
+        return read_headers([path]) if path.suffix == ".safetensors" else read_config(path)
     if not (path / "config.json").is_file() and (parts := sorted(path.glob("*.safetensors"))):
-        return _read_headers(parts)
+        return read_headers(parts)
     folder = resolve_model(model).folder
     if folder is None:
         raise ValueError(f"MODEL: {model!r} is not on disk. For a model on the Hub, download and name its config.json")
@@ -101,29 +50,41 @@ def _read_widths(model: str) -> _Widths:
 
 
 def layer_shapes(model: str, tp: int = 1) -> dict[str, Shape]:
-    """The weights of one of `tp` ranks. `model` is a shipped name, a folder, a config or a safetensors file."""
-    hidden, query, key, intermediate, vocabulary, head_size = _read_widths(model)
+    """The weights of one of `tp` ranks. `model` is a shipped name, a folder, a config or a safetensors file.
+
+    A second shape under one name, as where layers differ in their heads, gets a number: `qkv`, `qkv_2`.
+    """
+    layout = _read_layout(model)
 
     def shard(what: str, count: int) -> int:
         if count % tp:
             raise ValueError(f"--tp {tp} must divide {what} of {model} ({count})")
         return count // tp
 
-    if head_size is None:
-        if tp > 1 and key < tp * _LARGEST_HEAD:
-            raise ValueError(f"--tp {tp} may replicate the KV heads of {model}, which only its config.json can tell")
-        query, key = shard("the query width", query), shard("the key width", key)
-    else:
-        kv_heads = key // head_size
-        query = shard("the attention heads", query // head_size) * head_size
-        key = head_size if tp % kv_heads == 0 else shard("the KV heads", kv_heads) * head_size
-    intermediate = shard("the intermediate size", intermediate)
-    vocabulary = shard("the padded vocabulary", math.ceil(vocabulary / _VOCABULARY_PADDING) * _VOCABULARY_PADDING)
-    return {
-        "qkv": Shape(query + 2 * key, hidden),
-        "o": Shape(hidden, query),
-        "gate_up": Shape(2 * intermediate, hidden),
-        "down": Shape(hidden, intermediate),
-        LM_HEAD: Shape(vocabulary, hidden),
-        "gate_up_fused": Shape(2 * intermediate, hidden, gated=True),
-    }
+    def attention(qkv: Qkv) -> Shape:
+        if qkv.heads is None or qkv.head_size is None:
+            if tp > 1 and qkv.key < tp * _LARGEST_HEAD:
+                raise ValueError(
+                    f"--tp {tp} may replicate the KV heads of {model}, which only its config.json can tell"
+                )
+            return Shape(shard("the query width", qkv.query) + 2 * shard("the key width", qkv.key), qkv.k)
+        query, kv_heads = qkv.query // qkv.heads * shard("the attention heads", qkv.heads), qkv.key // qkv.head_size
+        return Shape(query + 2 * qkv.head_size * (1 if tp % kv_heads == 0 else shard("the KV heads", kv_heads)), qkv.k)
+
+    def other(weight: Weight) -> Shape:
+        name, n, k = weight
+        if name == "gate_up":
+            return Shape(2 * shard("the intermediate size", n // 2), k)
+        if weight.sharded_side == "k":
+            return Shape(n, shard(f"the input size of {name}", k))
+        return Shape(shard(f"the output size of {name}", n) if weight.sharded_side else n, k)
+
+    found = [("qkv", attention(w)) if isinstance(w, Qkv) else (w.name, other(w)) for w in layout.weights]
+    vocabulary = math.ceil(layout.vocabulary / _VOCABULARY_PADDING) * _VOCABULARY_PADDING
+    found.append((LM_HEAD, Shape(shard("the padded vocabulary", vocabulary), layout.hidden)))
+    found += [("gate_up_fused", shape._replace(gated=True)) for name, shape in found if name == "gate_up"]
+    shapes, counts = {}, Counter[str]()
+    for name, shape in dict.fromkeys(found):
+        counts[name] += 1
+        shapes[name if counts[name] == 1 else f"{name}_{counts[name]}"] = shape
+    return shapes

@@ -11,9 +11,10 @@ from tempfile import mkdtemp
 
 import torch
 
+from fastbackend.bench.layout import read_config
 from fastbackend.bench.measure import one_line
 from fastbackend.bench.models import Model
-from fastbackend.bench.shapes import layer_shapes, read_config
+from fastbackend.bench.shapes import layer_shapes
 from fastbackend.compare.engine import OURS, variant_environment
 from fastbackend.compare.process import Child, ChildError
 from fastbackend.doctor.finding import Finding
@@ -68,7 +69,9 @@ def layers_by_size(model: Model) -> Iterator[Finding]:
     except (ImportError, OSError, ValueError) as error:
         yield Finding("ERROR", "unknown", one_line(error))
         return
-    assert widths.head_size
+    if widths.head_size is None:
+        yield Finding("warning", "left to stock", "attention (no layer has plain heads of keys and values)")
+        return
     objections = {"attention": head_size_objection(widths.head_size, capability() or HOPPER)}
     objections |= {name: linear_objection(shape.k, torch.bfloat16) for name, shape in shapes.items() if not shape.gated}
     objections["add+RMSNorm"] = norm_objection(widths.hidden)
