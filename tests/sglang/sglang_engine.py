@@ -1,6 +1,13 @@
 """A real SGLang `Engine` on the CPU, in a process of its own, and its distance from Transformers."""
 
-from contextlib import closing, contextmanager
+import multiprocessing
+import os
+import signal
+import sys
+from contextlib import closing, contextmanager, suppress
+from multiprocessing import forkserver
+from multiprocessing.connection import wait
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -10,7 +17,7 @@ from fastbackend.compare.process import ChildError
 
 CHUNK = 128
 NO_GRAPHS = dict(cuda_graph_backend_prefill="disabled", cuda_graph_backend_decode="disabled")
-FORK = {"CPU_HOPPER_FORK": "1"}  # A quicker start, for all but the one engine that shows that spawning works.
+TIMEOUT = 900
 ARGUMENTS = {
     "attention_backend": "fastbackend",
     "device": "cpu",
@@ -27,10 +34,50 @@ ARGUMENTS = {
 }
 
 
+class Forked:
+    """`Engine`'s calls, to a child of the fork server."""
+
+    def __init__(self, arguments, variables, log):
+        context = multiprocessing.get_context("forkserver")
+        self._connection, theirs = context.Pipe()
+        # Named in a string, since only the fork server may import that module.
+        start = "import forked_engine; forked_engine.run(*given)", {"given": (theirs, variables, log)}
+        self._process, self._log = context.Process(target=exec, args=start), log
+        self._process.start()
+        theirs.close()
+        self._connection.send(arguments)
+        self._answers_due = 1
+
+    def call(self, method, *arguments):
+        self._connection.send((method, arguments))
+        for _ in range(self._answers_due + 1):
+            ready = wait([self._connection, self._process.sentinel], TIMEOUT)
+            succeeded, result = self._connection.recv() if ready == [self._connection] else (False, None)
+            if not succeeded:
+                pytest.fail(f"the engine failed in or before {method}\n{self._log.read_text()[-6000:]}", pytrace=False)
+        self._answers_due = 0
+        return result
+
+    def close(self):
+        with suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.join()
+
+
 @contextmanager
-def running(folder, environment, **options):
-    log = folder / "engine.log"
-    with closing(Engine(ARGUMENTS | {"model": str(folder)} | options, environment, log, 600, "sglang")) as engine:
+def running(folder, environment, *, spawn=False, disable="", **options):
+    """With `spawn`, the processes start as a user's do."""
+    log, arguments = folder / "engine.log", ARGUMENTS | {"model": str(folder)} | options
+    variables = {"FASTBACKEND_DISABLE": disable}
+    if spawn:
+        engine = Engine(arguments, environment | variables, log, TIMEOUT, "sglang")
+    else:
+        path = [*environment["PYTHONPATH"].split(os.pathsep), *sys.path]  # A newer Python hands this on instead.
+        with patch.dict(os.environ, environment, clear=True), patch.object(sys, "path", path):
+            multiprocessing.set_forkserver_preload(["forked_engine"])
+            forkserver.ensure_running()
+        engine = Forked(arguments, variables, log)
+    with closing(engine):
         engine.log = log
         try:
             engine.call("describe")

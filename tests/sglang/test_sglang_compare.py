@@ -4,7 +4,7 @@ import json
 import os
 from pathlib import Path
 
-from sglang_engine import ARGUMENTS, FORK, NO_GRAPHS
+from sglang_engine import ARGUMENTS, NO_GRAPHS
 
 from fastbackend.cli import compare, main
 from fastbackend.compare.workloads import Workload
@@ -12,7 +12,7 @@ from fastbackend.compare.workloads import Workload
 
 def test_compare_times_both_engines_and_they_agree(checkpoint, cpu_environment, monkeypatch, tmp_path, capsys):
     folder, _ = checkpoint()
-    monkeypatch.setattr(os, "environ", cpu_environment | FORK)
+    monkeypatch.setattr(os, "environ", cpu_environment | {"CPU_HOPPER_FORK": "1"})
     monkeypatch.setattr(compare, "require_gpu", lambda: "CPU")
     monkeypatch.setitem(compare.WORKLOADS, "single", Workload(2, (30, 30), (4, 4)))
     monkeypatch.chdir(tmp_path)

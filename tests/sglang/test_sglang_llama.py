@@ -1,5 +1,7 @@
 """A Llama in SGLang's own scheduler and graph runners, with the overlap scheduler and mixed batches on."""
 
+import re
+
 import pytest
 from random_model import LLAMA3_ROPE
 from sglang_engine import CHUNK, assert_matches_transformers, running, start_up_line, texts
@@ -8,6 +10,8 @@ from fastbackend.compare.trace import graph_replays
 from fastbackend.compare.workloads import Workload
 
 ATTENTION = "fastbackend::paged_attention"
+# The Triton kernels that SGLang also launches with FA3 and pages of one token.
+ALSO_IN_STOCK = {"write_req_to_token_pool_triton", "compute_position_kernel"}
 
 
 @pytest.fixture(scope="module")
@@ -17,7 +21,7 @@ def llama(checkpoint):
 
 @pytest.fixture(scope="module")
 def engine(llama, cpu_environment):
-    with running(llama[0], cpu_environment, enable_mixed_chunk=True) as engine:
+    with running(llama[0], cpu_environment, spawn=True, enable_mixed_chunk=True) as engine:
         yield engine
 
 
@@ -76,3 +80,17 @@ def test_a_timed_run_sees_every_token_arrive(engine):
     run = engine.call("run", workload)
     assert [sum(count for _, count in request) for request in run.arrivals] == [new for _, new in workload.lengths()]
     assert all(stamp > 0 for request in run.arrivals for stamp, _ in request)
+
+
+def test_nothing_that_we_cause_compiles_while_serving(engine):
+    """Batches of each power of two that the engine can hold, in prefill and decode, and then a hit in the cache."""
+    for requests in 1, 2, 3, 8:
+        engine.call("score", texts(*[9] * requests, seed=5 + requests), [2] * requests, False)
+    [text] = texts(130, seed=20)
+    for length in 65, 130:
+        engine.call("score", [text[:length]], [2], False)
+    at_start, serving = (
+        set(re.findall(r"Triton compiles (\w+)", part)) for part in engine.log.read_text().split("fastbackend took")
+    )
+    assert at_start >= {"alloc_extend_kernel", "alloc_decode_kernel"}
+    assert serving <= ALSO_IN_STOCK

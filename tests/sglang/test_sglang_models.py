@@ -1,7 +1,7 @@
 """Other models and choices of parts, each in a real `Engine`, against Transformers."""
 
 import pytest
-from sglang_engine import CHUNK, FORK, NO_GRAPHS, assert_matches_transformers, running, start_up_line, texts
+from sglang_engine import CHUNK, NO_GRAPHS, assert_matches_transformers, running, start_up_line, texts
 
 GEMMA2 = dict(model_type="gemma2", hidden_act="gelu_pytorch_tanh", attn_logit_softcapping=2.0)
 GEMMA2 |= dict(final_logit_softcapping=None)  # a Triton kernel that its interpreter cannot run
@@ -33,7 +33,7 @@ CASES = {
 @pytest.mark.parametrize(("model", "options", "disabled", "logged"), CASES.values(), ids=CASES)
 def test_model_matches_transformers(checkpoint, cpu_environment, model, options, disabled, logged):
     folder, reference = checkpoint(**model)
-    with running(folder, cpu_environment | FORK | {"FASTBACKEND_DISABLE": disabled}, **options) as engine:
+    with running(folder, cpu_environment, disable=disabled, **options) as engine:
         assert start_up_line(engine) == f"fastbackend took: {logged}"
         assert_matches_transformers(engine.call("score", texts(CHUNK + 50, 20, 7, seed=0), [4, 14, 9], True), reference)
         launched = engine.call("describe")["launches"]

@@ -9,9 +9,9 @@ import sglang
 import torch
 from sglang.srt.arg_groups.overrides import resolved_view
 from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
+from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
 from sglang.srt.plugins import load_plugins
-from sglang.srt.plugins.hook_registry import HookRegistry
 from sglang.srt.server_args import ServerArgs
 
 from fastbackend.doctor import installation
@@ -124,10 +124,19 @@ def test_unserved_mode_that_a_cpu_cannot_start_is_refused_too(resolve, field, va
         refuse_settings(SimpleNamespace(**{field: value}))
 
 
-def test_a_hook_that_sglang_skipped_stops_the_start(resolve, monkeypatch):
-    monkeypatch.setattr(HookRegistry, "_patched", {hook for hook in HookRegistry._patched if "ServerArgs" in hook})
-    with pytest.raises(RuntimeError, match=r"cannot attach to SGLang .*attn_backend_wrapper was not applied"):
-        resolve()
+def test_a_release_with_another_backend_contract_keeps_its_own_attention(resolve, monkeypatch):
+    monkeypatch.delattr(AttentionBackend, "init_forward_metadata_in_graph")
+    given = resolve()
+    assert backend_and_page_size(given) == backend_and_page_size(resolve(attention_backend=None))
+    attention, *others = getattr(given, OBJECTIONS).values()
+    assert "cannot attach" in attention and "init_forward_metadata_in_graph" in attention and others == [None, None]
+
+
+def test_a_release_without_a_setting_that_we_heed_is_left_alone(resolve, monkeypatch):
+    monkeypatch.setattr(arguments, "SETTINGS", (*arguments.SETTINGS, "renamed"))
+    given = resolve()
+    assert backend_and_page_size(given) == backend_and_page_size(resolve(attention_backend=None))
+    assert ["no argument renamed" in objection for objection in getattr(given, OBJECTIONS).values()] == [True] * 3
 
 
 def test_arguments_that_the_plugin_never_saw_stop_the_start(resolve):

@@ -4,11 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from sglang.srt.arg_groups.overrides import resolved_view
 
+from fastbackend.engines.hooks import hook_objection
 from fastbackend.engines.parts import DISABLE, PARTS, disabled_parts
 from fastbackend.engines.sglang import NAME, OBJECTIONS
-from fastbackend.engines.sglang.refusals import refuse_settings
+from fastbackend.engines.sglang.refusals import refuse, refuse_settings
+from fastbackend.engines.sglang.versions import ATTENTION_HOOKS, SETTINGS, resolved
 from fastbackend.engines.support import chip_objection
 
 # The keys of the narrowest attention tile, which then come in one load. The radix cache reuses only whole pages.
@@ -17,8 +18,12 @@ PAGE_SIZE = 64
 _BACKEND_FIELDS = ("attention_backend", "prefill_attention_backend", "decode_attention_backend")
 
 
+def chooses_us(arguments: Any) -> bool:
+    return any(getattr(arguments, field, None) == NAME for field in _BACKEND_FIELDS)
+
+
 def resolve(arguments: Any, stock_resolve: Callable[[Any], None]) -> None:
-    if {getattr(arguments, phase) or arguments.attention_backend for phase in _BACKEND_FIELDS[1:]} != {NAME}:
+    if {getattr(arguments, phase, None) or arguments.attention_backend for phase in _BACKEND_FIELDS[1:]} != {NAME}:
         raise ValueError(
             "fastbackend cannot share a model with another attention backend: "
             "pass --attention-backend fastbackend without --prefill-attention-backend and --decode-attention-backend"
@@ -27,24 +32,34 @@ def resolve(arguments: Any, stock_resolve: Callable[[Any], None]) -> None:
     setattr(arguments, OBJECTIONS, objections)
     if objections["attention"]:
         for field in _BACKEND_FIELDS:
-            setattr(arguments, field, None)  # SGLang then picks the backend and page size that it would have picked.
+            if hasattr(arguments, field):
+                setattr(arguments, field, None)  # SGLang then picks the backend and page size as it would have.
         stock_resolve(arguments)
     else:
         if arguments.page_size is None:
             arguments.page_size = PAGE_SIZE
-        stock_resolve(arguments)
-        refuse_settings(resolved_view(arguments))
+        try:
+            stock_resolve(arguments)
+        except AssertionError as error:
+            if NAME in str(error):
+                refuse(f"this model, for which SGLang accepts only its own backends ({error})")
+            raise
+        refuse_settings(resolved(arguments))
 
 
 def _objections(arguments: Any) -> dict[str, str | None]:
     disabled = disabled_parts()
+    # A setting that has another name now could be on without our knowing.
+    if missing := [field for field in SETTINGS if not hasattr(arguments, field)]:
+        return dict.fromkeys(PARTS, f"fastbackend cannot attach to this release: it has no argument {missing[0]}")
     if objection := chip_objection(capability(arguments.device or "cuda", arguments.base_gpu_id)):
         return dict.fromkeys(PARTS, objection)
     if arguments.enable_deterministic_inference or arguments.rl_on_policy_target:
         return dict.fromkeys(PARTS, "deterministic inference")
     # Our kernels start on their weights before the previous kernel ends.
     offloaded = "weights are offloaded" if arguments.cpu_offload_gb > 0 or arguments.offload_group_size > 0 else None
-    return {"attention": None, "linear": offloaded, "fusion": offloaded} | dict.fromkeys(disabled, DISABLE)
+    attention = DISABLE if "attention" in disabled else hook_objection(*ATTENTION_HOOKS)
+    return {"attention": attention, "linear": offloaded, "fusion": offloaded} | dict.fromkeys(disabled, DISABLE)
 
 
 def capability(device: str, index: int) -> tuple[int, int] | None:

@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from sglang.srt.arg_groups.overrides import resolved_view
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from sglang.srt.layers.radix_attention import RadixAttention
 from torch import Tensor
@@ -13,7 +12,7 @@ from fastbackend.engines.plans import LayerShape
 from fastbackend.engines.sglang import arguments
 from fastbackend.engines.sglang.metadata import Builder, Metadata
 from fastbackend.engines.sglang.refusals import refuse, refuse_model
-from fastbackend.engines.sglang.versions import BackendTraits, has_bidirectional_spans
+from fastbackend.engines.sglang.versions import BackendTraits, has_bidirectional_spans, resolved
 
 _SCALES = ("k_scale", "v_scale")
 
@@ -23,7 +22,7 @@ class Backend(BackendTraits, AttentionBackend):
 
     def __init__(self, runner: Any) -> None:
         super().__init__()
-        settings = resolved_view(runner.server_args)
+        settings = resolved(runner.server_args)
         layers = [module for module in runner.model.modules() if isinstance(module, RadixAttention)]
         refuse_model(runner, layers, arguments.capability(runner.device, runner.gpu_id) or (0, 0))
         # SGLang's models find the pools under these names.
@@ -83,7 +82,7 @@ class Backend(BackendTraits, AttentionBackend):
             write_kv(k, v, *caches, forward_batch.out_cache_loc, **scales)
         q = q.reshape(-1, shape.num_heads, shape.head_size)
         # Between the pieces of a prefill graph, this is where the next piece reads.
-        given = forward_batch._attn_output
+        given = getattr(forward_batch, "_attn_output", None)
         out = rows = q.new_empty(q.shape) if given is None else given.view(q.shape)
         if q.shape[0] != step.num_tokens:  # Padded for a collective.
             q, rows = q[: step.num_tokens], out.zero_()[: step.num_tokens]

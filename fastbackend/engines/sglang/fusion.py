@@ -6,7 +6,6 @@ The modules, their parameters and their names stay SGLang's, so loading, reloadi
 from functools import partial
 from typing import Any
 
-import sglang
 from sglang.srt.layers.activation import SiluAndMul
 from sglang.srt.layers.layernorm import RMSNorm
 from sglang.srt.layers.linear import LinearBase
@@ -19,8 +18,8 @@ from fastbackend.engines.report import Report
 from fastbackend.engines.sglang.backend import Backend
 from fastbackend.engines.sglang.fp8 import activations, is_fp8, operands
 from fastbackend.engines.sglang.linear import LinearMethod, is_ours
-from fastbackend.engines.sglang.versions import first_position, gathers_inside_linear_layers
-from fastbackend.engines.support import dtype_objection, norm_objection, rope_objection, version_objection
+from fastbackend.engines.sglang.versions import first_position, gathers_inside_linear_layers, resolved
+from fastbackend.engines.support import dtype_objection, norm_objection, rope_objection
 
 _MODELS = "sglang.srt.models"
 # Its classes whose `forward` does what its replacement below does. Mistral is built from Llama's, and Qwen3's MLP is
@@ -36,10 +35,11 @@ def fusion_objection(runner: Any, settings: Any) -> str | None:
         return "LoRA"
     if gathers_inside_linear_layers(settings):
         return "sequence parallelism"
-    return dtype_objection(runner.dtype) or version_objection("sglang", sglang.__version__)
+    return dtype_objection(runner.dtype)
 
 
-def fuse(modules: list[nn.Module], runner: Any, backend: Any, objection: str | None, report: Report) -> None:
+def take_decoder_layers(modules: list[nn.Module], runner: Any, backend: Any, report: Report) -> None:
+    objection = fusion_objection(runner, resolved(runner.server_args))
     layers: list[Any] = [module for module in modules if forward_is(getattr(module, "mlp", None), _MODELS, _MLPS)]
     linears = (module for layer in layers for module in layer.modules() if isinstance(module, LinearBase))
     if runner.model_config.quantization is not None and not all(map(is_ours, linears)):
@@ -58,6 +58,7 @@ def fuse(modules: list[nn.Module], runner: Any, backend: Any, objection: str | N
             layer.self_attn.forward = partial(_attention_forward, attention, backend)
         if report.decide("gate/up+SiLU", mlp_objection(layer.mlp, LinearMethod, SiluAndMul, is_fp8(gate_up))):
             layer.mlp.forward = partial(_mlp_forward, layer.mlp)
+            layer.mlp.down_proj.quant_method.after_gemm = True
         # With stock attention, SGLang may gather a norm's output across GPUs before anything reads it.
         if rope_fused and forward_is(layer, _MODELS, _LAYERS):
             readers = {layer.input_layernorm: layer.self_attn.qkv_proj, layer.post_attention_layernorm: gate_up}
@@ -122,4 +123,6 @@ def _mlp_forward(self: Any, x: Any, forward_batch: Any = None) -> Tensor:
     if is_fp8(self.gate_up_proj):
         reader = operands(self.down_proj) if is_fp8(self.down_proj) else None
         return self.down_proj(operands(self.gate_up_proj).gated_linear(activations(x), reader))[0]
-    return self.down_proj(gated_linear(x.contiguous(), self.gate_up_proj.weight, constant_weight=True))[0]
+    return self.down_proj(
+        gated_linear(x.contiguous(), self.gate_up_proj.weight, constant_weight=True, after_gemm=False)
+    )[0]

@@ -12,32 +12,38 @@ from fastbackend import linear
 from fastbackend.engines.modules import weight_objection
 from fastbackend.engines.report import Report
 from fastbackend.engines.sglang.fp8 import fp8_objection, is_fp8, scheme_of, take_fp8
-from fastbackend.engines.sglang.versions import wants_fp32_logits
+from fastbackend.engines.sglang.methods import is_stock
+from fastbackend.engines.sglang.versions import resolved, wants_fp32_logits
 
 
 # Only the layer's method is replaced. Collectives and LoRA are in the code around it, and keep working.
 class LinearMethod(UnquantizedLinearMethod):
+    after_gemm = False  # True in a down projection behind a fused gate
+
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return linear(x.contiguous(), layer.weight, bias, constant_weight=True)
+        return self.apply_into(layer, x, None, bias)
+
+    def apply_into(self, layer: Any, x: Tensor, output: Tensor | None, bias: Tensor | None = None) -> Tensor:
+        return linear(x.contiguous(), layer.weight, bias, out=output, constant_weight=True, after_gemm=self.after_gemm)
 
 
 # SGLang multiplies by a head's weight itself, unless the method has a class name that it does not know.
 class HeadMethod(UnquantizedEmbeddingMethod):
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return linear(x.to(layer.weight.dtype).contiguous(), layer.weight, bias, constant_weight=True)
+        return linear(x.to(layer.weight.dtype).contiguous(), layer.weight, bias, constant_weight=True, after_gemm=False)
 
 
 _REPLACEMENTS = {UnquantizedLinearMethod: LinearMethod, UnquantizedEmbeddingMethod: HeadMethod}
 
 
 def take_linear_layers(
-    modules: list[nn.Module], settings: Any, capability: tuple[int, int], objection: str | None, report: Report
+    modules: list[nn.Module], runner: Any, capability: tuple[int, int], objection: str | None, report: Report
 ) -> None:
     # A model with tied weights and no head of its own multiplies by the embedding layer.
     has_head = any(isinstance(module, ParallelLMHead) for module in modules)
     processors = [module for module in modules if isinstance(module, LogitsProcessor)]
     head = VocabParallelEmbedding if processors and not has_head else ParallelLMHead
-    head_objection = objection or _head_objection(processors, settings)
+    head_objection = objection or _head_objection(processors, resolved(runner.server_args))
     kinds: list[tuple[str, Any, str | None]] = [("linear", LinearBase, objection), ("LM head", head, head_objection)]
     for kind, layer_class, reason in kinds:
         for layer in (module for module in modules if isinstance(module, layer_class)):
@@ -61,6 +67,8 @@ def _head_objection(processors: list[Any], settings: Any) -> str | None:
 def _layer_objection(layer: Any) -> str | None:
     if type(layer.quant_method) not in _REPLACEMENTS:
         return f"run by {type(layer.quant_method).__name__}"
+    if not is_stock(layer.quant_method, "apply"):
+        return "another plugin has changed its method"
     if objection := weight_objection(layer):
         return objection
     # torchao quantizes a weight in place, and leaves the layer its method.

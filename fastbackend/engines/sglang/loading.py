@@ -1,41 +1,77 @@
-"""Hands a loaded model's linear layers and fusions to our kernels, and logs the start-up line."""
+"""Hands a loaded model's layers to our kernels, part by part, and logs the start-up line.
 
-import logging
+Each part is imported where it is guarded, so that a release which lacks one of its names loses that part alone.
+"""
+
+from contextlib import suppress
 from typing import Any
 from weakref import WeakSet
 
-import sglang
-from sglang.srt.arg_groups.overrides import resolved_view
-from sglang.srt.layers.radix_attention import RadixAttention
-from sglang.srt.runtime_context import get_parallel
+from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
 
+from fastbackend.engines.hooks import guarded
 from fastbackend.engines.report import Report
-from fastbackend.engines.sglang import OBJECTIONS, arguments
-from fastbackend.engines.sglang.backend import Backend
-from fastbackend.engines.sglang.fusion import fuse, fusion_objection
-from fastbackend.engines.sglang.linear import take_linear_layers
-from fastbackend.engines.support import version_warning
+from fastbackend.engines.sglang import arguments, logger
+from fastbackend.engines.sglang.versions import UNSERVED_LAYERS
+from fastbackend.ops.chips import HOPPER
 
-logger = logging.getLogger("fastbackend")
-
-# SGLang can build several stock backends for one model.
+# SGLang can build several backends for one model.
 _taken: WeakSet[Any] = WeakSet()
 
 
-def take_model(runner: Any, backend: Any) -> None:
+def make_backend(runner: Any, objections: dict[str, str | None]) -> Any:
+    """Our backend, or one of SGLang's if this release's runner is not as ours expects."""
+    backend, report = None, Report()
+    if not objections["attention"]:
+        with guarded("attention", report):
+            from fastbackend.engines.sglang.backend import Backend
+
+            backend = Backend(runner)
+    if backend is not None:
+        with guarded("warm-up", report):
+            from fastbackend.engines.sglang.warm_up import warm_up_allocator
+
+            warm_up_allocator(runner.token_to_kv_pool_allocator, runner.req_to_token_pool.req_to_token)
+    take_model(runner, backend, objections, report)
+    # Both take any page size.
+    return backend or ATTENTION_BACKENDS["fa3" if _capability(runner) == HOPPER else "triton"](runner)
+
+
+def take_model(runner: Any, backend: Any, objections: dict[str, str | None], report: Report | None = None) -> None:
+    """`backend` is ours, or None with the reason in `objections` or already in `report`."""
     if runner.model in _taken:
         return
     _taken.add(runner.model)
-    objections, settings = getattr(runner.server_args, OBJECTIONS), resolved_view(runner.server_args)
-    modules, report = list(runner.model.modules()), Report()
-    stock_attention = objections["attention"] or f"SGLang chose {type(backend).__name__}"
-    for module in modules:
-        if isinstance(module, RadixAttention):
-            report.decide("attention", None if isinstance(backend, Backend) else stock_attention)
-    capability = arguments.capability(runner.device, runner.gpu_id) or (0, 0)
-    take_linear_layers(modules, settings, capability, objections["linear"], report)
-    fuse(modules, runner, backend, objections["fusion"] or fusion_objection(runner, settings), report)
-    if get_parallel().tp_rank == 0:
-        if warning := version_warning("sglang", sglang.__version__):
-            logger.warning("%s", warning)
+    modules, report = list(runner.model.modules()), report or Report()
+    if backend is not None or objections["attention"]:
+        with guarded("attention", report):
+            from sglang.srt.layers.radix_attention import RadixAttention
+
+            for _ in (module for module in modules if isinstance(module, RadixAttention)):
+                report.decide("attention", objections["attention"])
+    with guarded("linear", report):
+        from fastbackend.engines.sglang.linear import take_linear_layers
+
+        take_linear_layers(modules, runner, _capability(runner), objections["linear"], report)
+    with guarded("fusion", report):
+        if objections["fusion"]:
+            report.decide("fusion", objections["fusion"])
+        else:
+            from fastbackend.engines.sglang.fusion import take_decoder_layers
+
+            take_decoder_layers(modules, runner, backend, report)
+    report.count_unserved(modules, UNSERVED_LAYERS)
+    if _is_first_rank():
         logger.info("%s", report)
+
+
+def _capability(runner: Any) -> tuple[int, int]:
+    return arguments.capability(runner.device, runner.gpu_id) or (0, 0)
+
+
+def _is_first_rank() -> bool:
+    with suppress(ImportError, AttributeError):
+        from sglang.srt.runtime_context import get_parallel
+
+        return bool(get_parallel().tp_rank == 0)
+    return True

@@ -1,14 +1,46 @@
-"""What differs between SGLang 0.5.17 and 1.0.1."""
+"""What we need of an SGLang release, and what only some releases have. No version number is read."""
 
 from typing import Any
 
-from sglang.srt.server_args import ServerArgs
+# The arguments that decide which parts an engine gets.
+SETTINGS = (
+    "device",
+    "base_gpu_id",
+    "page_size",
+    "kv_cache_dtype",
+    "cuda_graph_config",
+    "speculative_algorithm",
+    "enable_deterministic_inference",
+    "rl_on_policy_target",
+    "cpu_offload_gb",
+    "offload_group_size",
+)
 
-# The method that fills in defaults. Before it runs, the arguments are what the user gave and can still be changed.
-_RESOLVE = "resolve_once" if hasattr(ServerArgs, "resolve_once") else "__post_init__"
-ARGUMENTS_HOOK = f"sglang.srt.server_args.ServerArgs.{_RESOLVE}"
+# The calls that our backend is built around. SGLang would skip an override that has lost its meaning without a word.
+ATTENTION_HOOKS = (
+    "fastbackend.engines.sglang.backend",
+    "sglang.srt.arg_groups.overrides:resolved_view",
+    "sglang.srt.layers.attention.base_attn_backend:AttentionBackend.init_forward_metadata_out_graph",
+    "sglang.srt.layers.attention.base_attn_backend:AttentionBackend.init_forward_metadata_in_graph",
+    "sglang.srt.layers.attention.base_attn_backend:AttentionBackend.init_cuda_graph_state",
+    "sglang.srt.layers.attention.base_attn_backend:AttentionBackend.get_cuda_graph_seq_len_fill_value",
+)
 
-# Modes that our attention cannot serve, each with the value that leaves it off. Neither release has all of them.
+# The layers that no part looks at, by the names of their classes.
+UNSERVED_LAYERS = {
+    "experts": ["FusedMoE"],
+    "recurrent mixer": [
+        "RadixLinearAttention",
+        "MambaMixer1",
+        "MambaMixer2",
+        "Lfm2ShortConv",
+        "Lfm2MoeShortConv",
+        "Lfm3ShortConv",
+    ],
+    "vision attention": ["VisionAttention"],
+}
+
+# Modes that our attention cannot serve, each with the value that leaves it off. No release has all of them.
 UNSERVED_MODES = {
     "speculative_algorithm": None,
     "dllm_algorithm": None,
@@ -40,10 +72,17 @@ PLAIN_ATTENTION = {
 
 
 class BackendTraits:
-    """What only 1.0.1 asks of a backend."""
+    """What only later releases ask of a backend."""
 
     requires_eager_metadata = True  # How much of the page table is copied depends on lengths that the host holds.
     extend_dummy_seqs_capped_by_req_pool = True
+
+
+def resolved(arguments: Any) -> Any:
+    """The arguments with their defaults filled in, which SGLang keeps apart from what the user gave."""
+    from sglang.srt.arg_groups.overrides import resolved_view
+
+    return resolved_view(arguments)
 
 
 def has_bidirectional_spans(batch: Any) -> bool:

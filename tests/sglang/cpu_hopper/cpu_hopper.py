@@ -4,7 +4,7 @@ import json
 import multiprocessing
 import os
 import sys
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -30,19 +30,25 @@ def register():
     # Off CUDA, SGLang imports vLLM's RoPE kernel and never calls it.
     sys.modules["vllm._custom_ops"] = SimpleNamespace(rotary_embedding=None)
     HookRegistry.register(f"{_EXECUTOR}.model_runner.ModelRunner.init_cuda_graphs", capture_graphs, HookType.AROUND)
-    if os.environ.get("CPU_HOPPER_FORK"):  # Importing SGLang again in each child is most of an engine's start.
-        multiprocessing.set_start_method("fork", force=True)
-        multiprocessing.set_start_method = lambda *arguments, **options: None
+    if os.environ.get("CPU_HOPPER_FORK"):
+        fork_children()
     HookRegistry.register(f"{_EXECUTOR}.model_runner.ModelRunner.load_model", load_as_on_hopper, HookType.AROUND)
     count_reference_ops()
     trace_replays()
+    log_triton_variants()
+
+
+def fork_children():
+    """Importing SGLang again in each child is most of an engine's start."""
+    multiprocessing.set_start_method("fork", force=True)
+    multiprocessing.set_start_method = lambda *arguments, **options: None
 
 
 def load_as_on_hopper(stock_load, runner):
     """SGLang lays out FP8 weights by what the GPU can do, and rounds them with a kernel of its own."""
-    from sglang.srt.layers.quantization import fp8
+    from sglang.srt.layers.quantization import fp8, modelopt_quant
 
-    fp8.cutlass_fp8_supported = lambda: True
+    fp8.cutlass_fp8_supported = modelopt_quant.cutlass_fp8_supported = lambda: True
     fp8.per_token_group_quant_fp8 = lambda weight, group_size: quantize(weight.data)
     with patch.object(torch.cuda, "get_device_capability", lambda *_: (9, 0)):
         return stock_load(runner)
@@ -73,6 +79,29 @@ def count_reference_ops():
     """The library counts only launches, and on the CPU it checks the arguments and launches nothing."""
     check = library.entry_point
     library.entry_point = lambda name: lambda *arguments: check(name)(*arguments) or True
+
+
+def log_triton_variants():
+    """Prints a line wherever a GPU would compile. Triton's own binder says which launches share their code."""
+    from triton.backends.nvidia.compiler import CUDABackend
+    from triton.runtime.interpreter import InterpretedFunction
+    from triton.runtime.jit import JITFunction, create_function_from_signature
+
+    stock_run, seen = InterpretedFunction.run, set()
+
+    @cache
+    def binder(kernel):
+        compiled = JITFunction(kernel.fn, **kernel.kwargs)
+        return create_function_from_signature(compiled.signature, compiled.params, CUDABackend)
+
+    def run(kernel, *arguments, grid, warmup, **options):
+        variant = f"{kernel.fn.__name__} {binder(kernel)(*arguments, **options)[1]}"
+        if variant not in seen:
+            seen.add(variant)
+            print("Triton compiles", variant, flush=True)
+        return stock_run(kernel, *arguments, grid=grid, warmup=warmup, **options)
+
+    InterpretedFunction.run = run
 
 
 def trace_replays():
