@@ -214,7 +214,7 @@ def changed_llama(folder, **changes):
         (HOPPER, {"head_dim": 256}, 0, "sizes fit attention, qkv, o, gate_up, down, lm_head, add+RMSNorm, RoPE"),
         (BLACKWELL, {"head_dim": 256}, 0, "left to stock attention (the head size is not a multiple of 8 up to 128)"),
         (HOPPER, {"intermediate_size": 100}, 0, "left to stock down (the input size is not a multiple of 8)"),
-        (HOPPER, {"hidden_size": None}, 1, "hidden_size must be a whole number"),
+        (HOPPER, {"hidden_size": 0}, 1, "hidden_size must be a whole number"),
     ],
 )
 def test_without_vllm_a_model_is_judged_by_its_sizes(machine, tmp_path, chip, changes, status, said):
