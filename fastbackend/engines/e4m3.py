@@ -16,22 +16,46 @@ class E4m3Linear(NamedTuple):
     input_scale: Tensor | None  # None gives each token its own, or with `block` each 128 of its channels
     block: bool
     dtype: torch.dtype
+    after_gemm: bool = False  # as `scaled_linear` takes it
 
-    def norm(self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Quantized, Tensor]:
-        return quantized_rms_norm(x, residual, weight, eps, self.input_scale, block=self.block)
+    def quantized(self, x: Tensor | Quantized) -> Quantized:
+        if isinstance(x, Quantized):
+            return x
+        if x.dtype == torch.float8_e4m3fn and self.input_scale is not None:
+            return Quantized(x, self.input_scale)
+        values, scale = quantize(x.contiguous().view(-1, x.shape[-1]), self.input_scale, block=self.block)
+        return Quantized(values.view(x.shape), scale)
+
+    def norm(
+        self,
+        x: Tensor,
+        residual: Tensor | None,
+        weight: Tensor,
+        eps: float,
+        offset: float = 0.0,
+        input_weight: Tensor | None = None,
+    ) -> tuple[Quantized, Tensor]:
+        scale, block = self.input_scale, self.block
+        return quantized_rms_norm(
+            x, residual, weight, eps, scale, block=block, weight_offset=offset, input_weight=input_weight
+        )
 
     def linear(self, x: Tensor | Quantized, bias: Tensor | None = None) -> Tensor:
-        return scaled_linear(*self._operands(x), bias, out_dtype=self.dtype, constant_weight=True)
+        operands = self._operands(x)
+        return scaled_linear(*operands, bias, out_dtype=self.dtype, constant_weight=True, after_gemm=self.after_gemm)
 
-    def gated_linear(self, x: Tensor | Quantized, reader: "E4m3Linear | None") -> Tensor:
+    def gated_linear(self, x: Tensor | Quantized, reader: "E4m3Linear | None", activation: str = "silu") -> Tensor:
         """A `reader` with a fixed input scale gets e4m3."""
         out_scale = reader.input_scale if reader else None
-        return scaled_gated_linear(*self._operands(x), out_dtype=self.dtype, constant_weight=True, out_scale=out_scale)
+        return scaled_gated_linear(
+            *self._operands(x),
+            activation=activation,
+            out_dtype=self.dtype,
+            constant_weight=True,
+            out_scale=out_scale,
+            after_gemm=False,
+        )
 
     def _operands(self, x: Tensor | Quantized) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        if isinstance(x, Tensor) and x.dtype == torch.float8_e4m3fn and self.input_scale is not None:
-            x = Quantized(x, self.input_scale)
-        elif isinstance(x, Tensor):
-            values, scale = quantize(x.contiguous().view(-1, x.shape[-1]), self.input_scale, block=self.block)
-            x = Quantized(values.view(x.shape), scale)
-        return x.values, self.weight, x.scale, self.weight_scale
+        values, scale = self.quantized(x)
+        return values, self.weight, scale, self.weight_scale
