@@ -54,6 +54,8 @@ def quantize_checkpoint(folder, reference, config, scale_name, extent, static):
         parameters[name].data = (values.float() * scale).view(weight.shape)
         tensors[name] = values.view(weight.shape)
         tensors[name.replace("weight", scale_name)] = scale[:, 0, :, 0] if extent != (-1, -1) else scale.view(())
+        if config["quant_method"] == "modelopt":  # It stores a channel's scales as a vector.
+            tensors[name.replace("weight", scale_name)] = scale.squeeze()
         if static:
             tensors[name.replace("weight", "input_scale")] = torch.tensor([INPUT_SCALES[name.split(".")[-2]]])
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})

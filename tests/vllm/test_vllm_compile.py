@@ -1,7 +1,13 @@
 """The plugin under vLLM's torch.compile, and the key of its cache."""
 
+import os
+import re
+from pathlib import Path
+
 import pytest
 import torch
+import vllm
+from test_vllm_models import GEMMA4
 from torch._inductor import metrics
 from vllm.compilation.caching import aot_compile_hash_factors
 from vllm.compilation.counter import compilation_counter
@@ -10,6 +16,7 @@ from vllm_engine import assert_matches_transformers, start
 
 def start_compiled(model, **compilation):
     torch._dynamo.reset()
+    metrics.reset()
     # vLLM imports these passes only beside a GPU.
     passes = dict(fuse_rope_kvcache_cat_mla=False, fuse_norm_quant=False, fuse_act_quant=False)
     options = dict(
@@ -18,20 +25,52 @@ def start_compiled(model, **compilation):
     return start(model, enforce_eager=False, compilation_config=options)
 
 
+def assert_only_the_first_piece_computes():
+    """Inductor's one loop is the embedding, with the step's cosines and sines if the model is Transformers'."""
+    assert metrics.generated_kernel_count <= 3
+    sources = [path.read_text() for path in Path(os.environ["TORCHINDUCTOR_CACHE_DIR"]).rglob("*.py")]
+    graphs = [source for source in sources if "torch.ops.fastbackend" in source]
+    assert graphs
+    for source in graphs:
+        launches = re.findall(
+            r"^ +(?:\w+ = )?(torch\.ops\.fastbackend|cpp_fused|triton_\w+\.run)", source, re.MULTILINE
+        )
+        assert set(launches[launches.index("torch.ops.fastbackend") :]) == {"torch.ops.fastbackend"}
+
+
 @pytest.fixture(autouse=True)
 def inductor_cache(monkeypatch, tmp_path):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))  # vLLM overwrites it for good.
 
 
 @pytest.mark.parametrize(("splitting_ops", "pieces"), [(None, 3), ([], 1)], ids=["piecewise", "whole"])
-def test_inductor_adds_only_the_embedding_and_its_cache_reloads(checkpoint, splitting_ops, pieces):
-    model = checkpoint()
-    metrics.reset()
+def test_inductor_adds_nothing_to_a_layer_and_its_cache_reloads(checkpoint, splitting_ops, pieces):
+    model = checkpoint("qwen3")
     with compilation_counter.expect(num_piecewise_capturable_graphs_seen=pieces, num_aot_artifacts_saved=1):
         assert_matches_transformers(start_compiled(model, splitting_ops=splitting_ops), checkpoint.reference)
-    assert metrics.generated_kernel_count == 1
+    assert_only_the_first_piece_computes()
     with compilation_counter.expect(num_aot_artifacts_loaded=1, num_aot_compiles=0):
         assert_matches_transformers(start_compiled(model, splitting_ops=splitting_ops), checkpoint.reference)
+
+
+@pytest.mark.skipif(vllm.__version_tuple__ < (0, 35), reason="Llama is vLLM's own, and compiles as Qwen3 does")
+def test_inductor_adds_nothing_to_a_layer_of_transformers(checkpoint):
+    with compilation_counter.expect(num_piecewise_capturable_graphs_seen=3):
+        assert_matches_transformers(start_compiled(checkpoint()), checkpoint.reference)
+    assert_only_the_first_piece_computes()
+
+
+def test_gemmas_two_norms_stay_one_launch(checkpoint):
+    worker = start_compiled(checkpoint("gemma3_text"))
+    assert_matches_transformers(worker, checkpoint.reference)
+    assert_only_the_first_piece_computes()
+
+
+def test_norms_between_other_arithmetic_are_left_to_the_compiler(checkpoint, log_lines):
+    """Gemma 4 ends a layer with a norm, an add and a scale, and begins the next with a norm."""
+    start_compiled(checkpoint("gemma4_text", **GEMMA4))
+    assert "(the compiler fuses them with the operations next to them)" in log_lines[0]
+    assert "RoPE+KV write x2, gate/up+GELU x2" in log_lines[0]
 
 
 def test_each_choice_has_its_own_cache_key(checkpoint, monkeypatch):

@@ -11,17 +11,40 @@ from vllm_engine import assert_matches_transformers, start
 
 ALTERNATING = dict(sliding_window=9, layer_types=["sliding_attention", "full_attention"], query_pre_attn_scalar=20)
 ALL_FUSED = "add+RMSNorm x5, RoPE+KV write x2, gate/up+SiLU x2. Left to stock: nothing."
-NOT_FUSED = "Left to stock: fusion x1 (no Llama-style decoder layers)."
+GEMMA_FUSED = "add+RMSNorm x9, RoPE+KV write x2, gate/up+GELU x2. Left to stock: nothing."
+# The factors differ, and the engine's 128 positions are more than the original 16, so the long table is used.
+LONG_ROPE = dict(
+    rope_type="longrope",
+    rope_theta=500.0,
+    partial_rotary_factor=0.5,
+    original_max_position_embeddings=16,
+    short_factor=[1.0] * 8,
+    long_factor=[1.0 + i for i in range(8)],
+)
+LLAMA4_SCALING = dict(llama_4_scaling=dict(original_max_position_embeddings=8192, beta=0.1))
+GEMMA4 = dict(
+    sliding_window=9,
+    layer_types=ALTERNATING["layer_types"],
+    global_head_dim=32,
+    hidden_size_per_layer_input=16,
+    vocab_size_per_layer_input=256,
+)
+QWEN3_5 = dict(layer_types=["full_attention"] * 2, head_dim=64)
 MODELS = {
     "llama": ("llama", dict(rope_parameters=LLAMA3_ROPE), ALL_FUSED),
     "tied, one KV head": ("llama", dict(tie_word_embeddings=True, num_key_value_heads=1), ALL_FUSED),
     "biases": ("llama", dict(attention_bias=True, mlp_bias=True), "gate/up+SiLU x2 (the MLP has a bias"),
     "head size 24": ("llama", dict(head_dim=24), "RoPE+KV write x2 (RoPE does not pair"),
     "mistral": ("mistral", dict(sliding_window=9), ALL_FUSED),
-    "qwen2": ("qwen2", {}, ALL_FUSED if vllm.__version_tuple__ < (0, 35) else NOT_FUSED),
-    "qwen3": ("qwen3", {}, "gate/up+SiLU x2. Left to stock: RoPE+KV write x2 (q and k get more than RoPE)."),
-    "gemma2": ("gemma2", dict(ALTERNATING, attn_logit_softcapping=2.0), NOT_FUSED),
-    "gemma3": ("gemma3_text", ALTERNATING, NOT_FUSED),
+    "q scaled by position": ("mistral", LLAMA4_SCALING, "RoPE+KV write x2 (q, k and v get more than"),
+    "phi3": ("phi3", dict(rope_parameters=LONG_ROPE, original_max_position_embeddings=16), ALL_FUSED),
+    "phi2": ("phi", dict(num_key_value_heads=4), "RoPE+KV write x2. Left to stock: gate/up x2 (the MLP is not"),
+    "qwen2": ("qwen2", {}, ALL_FUSED),
+    "qwen3": ("qwen3", {}, ALL_FUSED),
+    "qwen3.5": ("qwen3_5_text", QWEN3_5, "RoPE+KV write x2, gate/up+SiLU x2"),
+    "gemma2": ("gemma2", dict(ALTERNATING, attn_logit_softcapping=2.0), GEMMA_FUSED),
+    "gemma3": ("gemma3_text", ALTERNATING, GEMMA_FUSED),
+    "gemma4": ("gemma4_text", GEMMA4, "RoPE+KV write x2, gate/up+GELU x2"),
 }
 
 
@@ -29,8 +52,18 @@ MODELS = {
 def test_model_matches_transformers(checkpoint, log_lines, model_type, changes, logged):
     worker = start(checkpoint(model_type, **changes))
     [line] = log_lines
-    assert line.startswith("fastbackend took: attention x2, linear x8, LM head x1")
+    assert line.startswith("fastbackend took: attention x2, linear x")
     assert logged in line
+    assert_matches_transformers(worker, checkpoint.reference)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gemma2", "gemma3"])
+def test_models_built_from_transformers_modules(checkpoint, log_lines, name):
+    model_type, changes, logged = MODELS[name]
+    worker = start(checkpoint(model_type, **changes), model_impl="transformers")
+    if vllm.__version_tuple__ < (0, 30):
+        logged = logged.replace("RoPE+KV write x2, ", "").replace("nothing.", "RoPE+KV write x2 (the attention layer")
+    assert logged in log_lines[0]
     assert_matches_transformers(worker, checkpoint.reference)
 
 
@@ -69,12 +102,14 @@ def test_a_replaced_cache_is_used_and_the_old_one_freed(checkpoint):
     assert [storage() for storage in old] == [None, None]
 
 
-def test_eager_layer_is_eight_kernels_with_nothing_between(checkpoint):
-    worker = start(checkpoint())
+@pytest.mark.parametrize("name", ["llama", "qwen3", "gemma3"])
+def test_eager_layer_is_eight_kernels_with_nothing_between(checkpoint, name):
+    worker = start(checkpoint(MODELS[name][0], **MODELS[name][1]))
     worker.allocate_cache()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         worker.step([[1] * 5], [(0, 5)], padding=3)
     no_kernel = {"view", "split_with_sizes", "slice", "new_empty", "detach", "transpose", "chunk", "alias"}
+    no_kernel |= {"select", "unsqueeze"}
     names = [
         event.name.split("::")[1]
         for event in sorted(profile.events(), key=lambda event: event.time_range.start)

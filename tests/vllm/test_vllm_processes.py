@@ -5,44 +5,67 @@ import sys
 
 import pytest
 import torch
-from fp8_formats import FORMATS, ROUNDING
+from fp8_formats import FORMATS, ROUNDING, SIZES, quantize_checkpoint
+from random_model import save_random_model
 from vllm_platform import present_cpu_as_hopper
+
+TENSOR, PIPELINE = dict(tensor_parallel_size=2), dict(pipeline_parallel_size=2)
+SPLIT = "attention x2, linear x8, LM head x1, add+RMSNorm x5, RoPE+KV write x2, gate/up+SiLU x2. Left to stock: nothing"
+FP8_SPLIT = "gate/up+SiLU x2, RMSNorm+quantize x4. Left to stock: nothing"
+# The model, its FP8 format, how it is split, and what the first rank says. With fixed scales the layers that sum
+# across ranks are handed e4m3 by the kernel before, and with blocks by `quantize`.
+CASES = [
+    ("llama", None, TENSOR, SPLIT),
+    ("llama", "static", TENSOR, FP8_SPLIT),
+    ("qwen3", "fp8 blocks", TENSOR, FP8_SPLIT),
+    ("llama", None, PIPELINE, "add+RMSNorm x2, RoPE+KV write x1, gate/up+SiLU x1. Left to stock: nothing"),
+    ("gemma3_text", None, PIPELINE, "add+RMSNorm x4, RoPE+KV write x1, gate/up+GELU x1. Left to stock: nothing"),
+]
 
 
 def run_rank(rank, folder):
+    from vllm.distributed import destroy_model_parallel
     from vllm.v1.worker.worker_base import WorkerWrapperBase
 
-    config, reference, rounding = pickle.loads((folder / "arguments").read_bytes())
-    if hasattr(config, "logging_config"):  # From 0.35 on, importing vLLM does not set up its log.
+    configs = pickle.loads((folder / "configs").read_bytes())
+    if hasattr(configs[0], "logging_config"):  # From 0.35 on, importing vLLM does not set up its log.
         from vllm.logger import configure_logging
 
-        configure_logging(config.logging_config)
+        configure_logging(configs[0].logging_config)
     present_cpu_as_hopper(pytest.MonkeyPatch())
-    worker = WorkerWrapperBase(rpc_rank=rank)
     assert "fastbackend" not in sys.modules
-    worker.init_worker([dict(vllm_config=config, rank=rank, store=f"file://{folder}/store")] * 2)
-    worker.load_model()
+    logits = []
+    for config in configs:
+        worker = WorkerWrapperBase(rpc_rank=rank)
+        worker.init_worker([dict(vllm_config=config, rank=rank, store=f"file://{folder}/store")] * 2)
+        worker.load_model()
 
-    from vllm_engine import assert_matches_transformers
+        from vllm_engine import logits_of
 
-    assert_matches_transformers(worker.worker, reference, rounding)
+        logits.append(logits_of(worker.worker))
+        destroy_model_parallel()
+    torch.save(logits, folder / f"logits{rank}")
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="runs both ranks on the CPU, which vLLM does not do beside a GPU")
-@pytest.mark.parametrize("linear", ["linear", "FP8 linear"])
-def test_tensor_parallel_workers_load_the_plugin_and_print_one_line(checkpoint, monkeypatch, tmp_path, capfd, linear):
-    from test_vllm_fp8 import quantized
-    from vllm_engine import engine_config
+def test_two_workers_agree_with_one_and_print_one_line(monkeypatch, tmp_path, capfd):
+    from vllm_engine import assert_close, engine_config, logits_of, start
 
-    if linear == "linear":
-        folder, rounding = checkpoint(), None
-    else:  # With fixed scales, the layers that sum across ranks are handed e4m3.
-        folder, rounding = quantized(checkpoint, *FORMATS["static"]), ROUNDING
     monkeypatch.delenv("VLLM_ATTENTION_BACKEND")
-    options = dict(attention_backend="CUSTOM", tensor_parallel_size=2, worker_cls="vllm_engine.Worker")
-    config = engine_config(folder, **options)
-    (tmp_path / "arguments").write_bytes(pickle.dumps((config, checkpoint.reference, rounding)))
+    configs, alone = [], []
+    for number, (model_type, format, split, _) in enumerate(CASES):
+        folder = tmp_path / str(number)
+        model = save_random_model(folder, model_type, **SIZES | dict(intermediate_size=512) if format else {})
+        if format:
+            quantize_checkpoint(folder, model, *FORMATS[format])
+        alone.append(logits_of(start(folder, attention_backend="CUSTOM")))
+        configs.append(engine_config(folder, attention_backend="CUSTOM", worker_cls="vllm_engine.Worker", **split))
+    (tmp_path / "configs").write_bytes(pickle.dumps(configs))
+    capfd.readouterr()
     torch.multiprocessing.spawn(run_rank, (tmp_path,), nprocs=2)
-    [line] = [line for line in "".join(capfd.readouterr()).splitlines() if "fastbackend took" in line]
-    taken = f"attention x2, {linear} x8, LM head x1, RoPE+KV write x2, gate/up+SiLU x2"
-    assert f"{taken}. Left to stock: add+RMSNorm" in line
+
+    lines = [line for line in "".join(capfd.readouterr()).splitlines() if "fastbackend took" in line]
+    results = torch.load(tmp_path / "logits1")
+    for (_, format, _, said), line, logits, wanted in zip(CASES, lines, results, alone, strict=True):
+        assert said in line
+        assert_close(logits, wanted, torch.float16, format and ROUNDING)

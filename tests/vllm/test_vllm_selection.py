@@ -239,10 +239,9 @@ def test_missing_registry_leaves_vllm_alone(log_lines, monkeypatch):
         (dict(dtype="float32"), set(), "(the model is torch.float32)"),
         (dict(kv_cache_dtype="fp8_e5m2"), {"linear", "fusion"}, "attention x2 (the KV cache is fp8_e5m2)"),
         (dict(attention_backend="TRITON_ATTN"), {"linear", "fusion"}, "attention x2 (TRITON_ATTN was asked for)"),
-        (dict(enable_lora=True), {"attention", "linear"}, "fusion x1 (LoRA)"),
         (dict(cpu_offload_gb=1), {"attention"}, "(weights are offloaded)"),
     ],
-    ids=["fp32", "e5m2 cache", "named backend", "LoRA", "offloading"],
+    ids=["fp32", "e5m2 cache", "named backend", "offloading"],
 )
 def test_unsupported_option_goes_to_stock_code(checkpoint, log_lines, options, parts, reason):
     assert parts_in_use(start(checkpoint(), **options)) == parts
@@ -266,8 +265,8 @@ def test_quantized_model_keeps_its_own_linear_layers(checkpoint, log_lines):
 
     start(checkpoint(), quantization="test_scheme")
     assert log_lines == [
-        "fastbackend took: attention x2, LM head x1. "
-        "Left to stock: linear x8 (run by Method); fusion x1 (the model is quantized with test_scheme)."
+        "fastbackend took: attention x2, LM head x1, add+RMSNorm x5, RoPE+KV write x2. "
+        "Left to stock: linear x8 (run by Method); gate/up+SiLU x2 (the linear layer is stock)."
     ]
 
 

@@ -6,12 +6,13 @@ import tempfile
 import torch
 import torch.nn.functional as F
 from vllm.config import set_current_vllm_config
-from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
+from vllm.distributed import ensure_model_parallel_initialized, get_pp_group, init_distributed_environment
 from vllm.engine.arg_utils import EngineArgs
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers import rotary_embedding
 from vllm.model_executor.model_loader import get_model
 from vllm.platforms import current_platform
+from vllm.sequence import IntermediateTensors
 from vllm.v1.worker.gpu import attn_utils
 from vllm.v1.worker.worker_base import WorkerBase
 
@@ -31,10 +32,14 @@ class Worker(WorkerBase):
 
     def load_model(self):
         with set_current_vllm_config(self.vllm_config):
-            ranks = self.parallel_config.tensor_parallel_size
+            ranks, stages = self.parallel_config.world_size, self.parallel_config.pipeline_parallel_size
             init_distributed_environment(ranks, self.rank, self.distributed_init_method, self.rank, backend="gloo")
-            ensure_model_parallel_initialized(ranks, 1)
+            ensure_model_parallel_initialized(ranks // stages, stages)
             self.model = get_model(vllm_config=self.vllm_config)
+            self.prepare_model(self.model)
+
+    def prepare_model(self, model):
+        """Where vLLM adds LoRA and EAGLE-3's taps: after the weights, and before the plugin sees the model."""
 
     def get_model(self):
         return self.model
@@ -80,7 +85,17 @@ class Worker(WorkerBase):
     def profile(self, tokens=16):
         zeros = torch.zeros(tokens, dtype=torch.int64, device=DEVICE)
         with set_forward_context(None, self.vllm_config, num_tokens=tokens):
-            return self.model(input_ids=zeros, positions=zeros.clone())
+            return self.run_stage(zeros, zeros.clone())
+
+    def run_stage(self, ids, positions):
+        """The hidden states, or None on all but the last stage of a pipeline."""
+        stages = get_pp_group()
+        received = None if stages.is_first_rank else IntermediateTensors(stages.recv_tensor_dict())
+        output = self.model(input_ids=ids, positions=positions, intermediate_tensors=received)
+        if not stages.is_last_rank:
+            return stages.send_tensor_dict(output.tensors)
+        hidden, self.taps = output if isinstance(output, tuple) else (output, [])
+        return hidden
 
     def prepare(self, spans, padding=0, full_graph=False, causal=True):
         """Metadata and slots by layer, and positions, for a batch padded as for a piecewise or a full CUDA graph."""
@@ -114,38 +129,46 @@ class Worker(WorkerBase):
         metadata, slots, positions = self.prepare(spans, **padding)
         padded = F.pad(torch.tensor(ids, device=DEVICE), (0, len(positions) - len(ids)))
         with set_forward_context(metadata, self.vllm_config, num_tokens=len(positions), slot_mapping=slots):
-            hidden = self.model(input_ids=padded, positions=positions)
-        return self.model.compute_logits(hidden[: len(ids)]).float().cpu()
+            hidden = self.run_stage(padded, positions)
+        return None if hidden is None else self.model.compute_logits(hidden[: len(ids)]).float().cpu()
 
 
-def start(model, **options):
+def start(model, prepare=None, **options):
     rotary_embedding._ROPE_DICT.clear()  # A table left by an earlier model would change the key of the compile cache.
     worker = Worker(engine_config(model, **options))
+    worker.prepare_model = prepare or worker.prepare_model
     worker.load_model()
     return worker
 
 
-def assert_matches_transformers(worker, reference, rounding=None):
-    """Prefill, a chunk beside a new request, mixed decode, and verification of three draft tokens.
+TEXTS = torch.randint(1, 256, (3, 70), generator=torch.Generator().manual_seed(1))
+# Prefill, a chunk beside a new request, mixed decode, and verification of three draft tokens.
+STEPS = [
+    ([(0, 37), (0, 5)], {}),
+    ([(37, 60), (5, 6), (0, 18)], dict(padding=6)),
+    ([(60, 61), (6, 7), (18, 19)], dict(padding=1, full_graph=True)),
+    ([(61, 64), (7, 10), (19, 22)], dict(padding=3, full_graph=True)),
+]
 
-    FP8 is allowed a root mean square error of `rounding` times the logits' spread, in each row.
-    """
-    texts = torch.randint(1, 256, (3, 70), generator=torch.Generator().manual_seed(1))
-    with torch.inference_mode():
-        expected = reference(texts).logits
+
+def logits_of(worker):
+    """A row for each token of `STEPS`, or None on all but the last stage of a pipeline."""
     worker.profile()
     worker.allocate_cache()
-    steps = [
-        ([(0, 37), (0, 5)], {}),
-        ([(37, 60), (5, 6), (0, 18)], dict(padding=6)),
-        ([(60, 61), (6, 7), (18, 19)], dict(padding=1, full_graph=True)),
-        ([(61, 64), (7, 10), (19, 22)], dict(padding=3, full_graph=True)),
-    ]
-    for spans, options in steps:
-        logits = worker.step(texts[: len(spans)].tolist(), spans, **options)
-        wanted = torch.cat([expected[request, begin:end] for request, (begin, end) in enumerate(spans)])
-        if rounding:
-            assert (logits - wanted).square().mean(-1).sqrt().max() < rounding * wanted.std()
-            continue
-        bound = 30 * torch.finfo(worker.model_config.dtype).eps * wanted.std().item()
-        torch.testing.assert_close(logits, wanted, rtol=0, atol=bound)
+    logits = [worker.step(TEXTS[: len(spans)].tolist(), spans, **options) for spans, options in STEPS]
+    return None if logits[0] is None else torch.cat(logits)
+
+
+def assert_close(logits, wanted, dtype, rounding=None):
+    """FP8 is allowed a root mean square error of `rounding` times the logits' spread, in each row."""
+    if rounding:
+        assert (logits - wanted).square().mean(-1).sqrt().max() < rounding * wanted.std()
+    else:
+        torch.testing.assert_close(logits, wanted, rtol=0, atol=30 * torch.finfo(dtype).eps * wanted.std().item())
+
+
+def assert_matches_transformers(worker, reference, rounding=None):
+    with torch.inference_mode():
+        expected = reference(TEXTS).logits
+    rows = [expected[request, begin:end] for spans, _ in STEPS for request, (begin, end) in enumerate(spans)]
+    assert_close(logits_of(worker), torch.cat(rows), worker.model_config.dtype, rounding)

@@ -1,163 +1,194 @@
-"""Cuts a Llama-style decoder layer down to eight kernels, by replacing the `forward` of its modules.
+"""Tells the shared fusion which of vLLM's modules are norms, rotations, activations and linear layers."""
 
-FP8 layers that scale their input by token or block need two more, which quantize for the O and down projections.
-The modules, their parameters and their names stay vLLM's, so loading, reloading and sharding are untouched.
-"""
-
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from types import MethodType
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
-from vllm.config import VllmConfig
-from vllm.model_executor.layers.activation import SiluAndMul
-from vllm.model_executor.layers.layernorm import RMSNorm
-from vllm.model_executor.layers.linear import LinearBase
-from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
-from vllm.model_executor.model_loader import utils as loader
-from vllm.model_executor.models.registry import ModelRegistry
-
-from fastbackend import add_rms_norm, gated_linear, rms_norm
-from fastbackend.engines.modules import forward_is, mlp_objection, residual_norms
-from fastbackend.engines.report import Report
-from fastbackend.engines.support import norm_objection, rope_objection
-from fastbackend.engines.vllm.backend import Backend
-from fastbackend.engines.vllm.fp8 import kernel_of, method_objection, operands_of
-from fastbackend.engines.vllm.linear import LinearMethod, is_ours, weights_objection
-from fastbackend.engines.vllm.rope_attention import rope_attention, split_graph_like_attention
-from fastbackend.engines.vllm.versions import maps_weights
-
-_MODELS = "vllm.model_executor.models"
-# Its classes whose `forward` does what its replacement below does.
-_ATTENTIONS = ("llama.LlamaAttention", "mistral.MistralAttention", "qwen2.Qwen2Attention")
-_MLPS = ("llama.LlamaMLP", "mistral.MistralMLP", "qwen2.Qwen2MLP", "qwen3.Qwen3MLP")
-# And those that hand a norm's output to attention or the MLP and to nothing else.
-_LAYERS = (
-    "llama.LlamaDecoderLayer",
-    "mistral.MistralDecoderLayer",
-    "qwen2.Qwen2DecoderLayer",
-    "qwen3.Qwen3DecoderLayer",
+from vllm.config import CompilationMode, VllmConfig
+from vllm.lora.layers import BaseLayerWithLoRA
+from vllm.model_executor.kernels.linear import MPLinearKernel
+from vllm.model_executor.layers import attention as stock_attention
+from vllm.model_executor.layers.activation import GeluAndMul, SiluAndMul
+from vllm.model_executor.layers.fusion.quant_activation import QuantizedActivation
+from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
+from vllm.model_executor.layers.linear import (
+    ColumnParallelLinear,
+    LinearBase,
+    ReplicatedLinear,
+    RowParallelLinear,
+    UnquantizedLinearMethod,
+)
+from vllm.model_executor.layers.rotary_embedding import (
+    MRotaryEmbedding,
+    Phi3LongRoPEScaledRotaryEmbedding,
+    RotaryEmbedding,
 )
 
+from fastbackend import Quantized
+from fastbackend.engines.e4m3 import E4m3Linear
+from fastbackend.engines.fusion import Attention, Engine, Heads, Norm, Projection, Rope, fuse
+from fastbackend.engines.fusion.probe import is_altered
+from fastbackend.engines.hooks import hook_objection
+from fastbackend.engines.report import Report
+from fastbackend.engines.vllm.fp8 import kernel_of, kernels_in, method_objection
+from fastbackend.engines.vllm.linear import LinearMethod, weights_objection
 
-def fusion_objection(config: VllmConfig) -> str | None:
-    if config.lora_config is not None:
-        return "LoRA"
-    return method_objection(config)
+_FORWARDS = "forward", "forward_native", "forward_cuda"
+# Adds only a gather of inputs that are narrower than the weight, and we take no norm that gets those.
+_SHARDING_MIXIN = "vllm.model_executor.models.transformers.fusers.rms_norm", "TPAwareNormMixin"
 
-
-def fuse(modules: list[nn.Module], config: VllmConfig, objection: str | None, report: Report) -> None:
-    layers: list[Any] = [module for module in modules if forward_is(getattr(module, "mlp", None), _MODELS, _MLPS)]
-    linears = (module for layer in layers for module in layer.modules() if isinstance(module, LinearBase))
-    if config.quant_config is not None and not all(map(is_ours, linears)):
-        objection = objection or "vLLM fuses its own quantized layers"
-    if objection or not layers:
-        report.decide("fusion", objection or "no Llama-style decoder layers")
-        return
-    norms = residual_norms(modules, layers, RMSNorm)
-    norms = [norm for norm in norms if report.decide("add+RMSNorm", _norm_objection(norm, config))]
-    for norm in norms:
-        norm.forward = MethodType(_norm_forward, norm)
-    for layer in layers:
-        readers = {}
-        attention = getattr(layer, "self_attn", None)
-        if attention is not None and report.decide("RoPE+KV write", _attention_objection(attention)):
-            attention.forward = MethodType(_attention_forward, attention)
-            split_graph_like_attention(config.compilation_config)
-            readers["input_layernorm"] = attention.qkv_proj
-        gate_up = layer.mlp.gate_up_proj
-        if report.decide("gate/up+SiLU", mlp_objection(layer.mlp, LinearMethod, SiluAndMul, is_ours(gate_up))):
-            layer.mlp.forward = MethodType(_mlp_forward, layer.mlp)
-            if getattr(layer, "ada_rms_norm_t_cond", None) is None:  # Mistral's option to scale the norm's output
-                readers["post_attention_layernorm"] = gate_up
-        for name, reader in readers.items() if forward_is(layer, _MODELS, _LAYERS) else ():
-            norm = getattr(layer, name)
-            if norm in norms and kernel_of(reader) and report.decide("RMSNorm+quantize", None):
-                norm.reader = (reader,)  # in a tuple, or it would become a submodule
-                norm.forward = MethodType(_quantizing_norm_forward, norm)
-
-
-def _norm_objection(norm: Any, config: VllmConfig) -> str | None:
-    if config.parallel_config.tensor_parallel_size > 1:
-        return "vLLM fuses them with the all-reduce of tensor parallelism"
-    if not norm.has_weight or norm.variance_size_override is not None or norm.weight.dtype != config.model_config.dtype:
-        return "not a plain RMSNorm"
-    return norm_objection(norm.hidden_size)
-
-
-def _norm_forward(self: Any, x: Tensor, residual: Tensor | None = None) -> Tensor | tuple[Tensor, Tensor]:
-    if x.dim() != 2:
-        return RMSNorm.forward(self, x, residual)
-    if residual is None:
-        return rms_norm(x, self.weight.data, self.variance_epsilon)
-    return add_rms_norm(x, residual, self.weight.data, self.variance_epsilon)
-
-
-def _quantizing_norm_forward(self: Any, x: Tensor, residual: Tensor | None = None) -> Any:
-    [reader] = self.reader
-    operands = reader.fastbackend_kernel.operands(reader)
-    quantized, total = operands.norm(x, residual, self.weight.data, self.variance_epsilon)
-    return quantized if residual is None else (quantized, total)
-
-
-def _attention_objection(module: Any) -> str | None:
-    if not forward_is(module, _MODELS, _ATTENTIONS) or any(
-        getattr(module, a, False) for a in ("qk_norm", "do_llama_4_scaling")
-    ):
-        return "q and k get more than RoPE"
-    if module.attn.attn_backend is not Backend:
-        return "attention is stock"
-    if module.attn.kv_sharing_target_layer_name is not None:
-        return "the layer writes no cache"
-    if getattr(module.attn, "calculate_kv_scales", False):
-        return "--calculate-kv-scales"
-    rope = module.rotary_emb
-    # Scaled variants such as Llama 3's and YaRN only fill the table differently.
-    if not isinstance(rope, RotaryEmbedding) or type(rope).forward_native is not RotaryEmbedding.forward_native:
-        return f"RoPE is {type(rope).__name__}"
-    return rope_objection(module.head_dim, rope.rotary_dim, rope.is_neox_style)
-
-
-def _attention_forward(self: Any, positions: Tensor, hidden_states: Any) -> Tensor:
-    if kernel := kernel_of(self.qkv_proj):  # The norm may have quantized the input, and vLLM's layer expects a tensor.
-        qkv = kernel.apply_weights(self.qkv_proj, hidden_states, self.qkv_proj.bias)
-    else:
-        qkv, _ = self.qkv_proj(hidden_states)
-    qkv = qkv.view(-1, self.num_heads + 2 * self.num_kv_heads, self.head_dim)
-    reader = operands_of(self.o_proj)
-    out_scale = reader.input_scale if reader else None
-    dtype = qkv.dtype if out_scale is None else torch.float8_e4m3fn
-    # A piecewise graph reads this at a fixed address, so it must come from the graph before and not from the op.
-    out = qkv.new_empty((qkv.shape[0], self.num_heads, self.head_dim), dtype=dtype)
-    rope_attention(qkv, positions, self.rotary_emb.cos_sin_cache, out, out_scale, self.attn.layer_name)
-    return self.o_proj(out.view(-1, self.q_size))[0]
-
-
-def _mlp_forward(self: Any, x: Any) -> Tensor:
-    if gate_up := operands_of(self.gate_up_proj):
-        return self.down_proj(gate_up.gated_linear(x, operands_of(self.down_proj)))[0]
-    return self.down_proj(gated_linear(x.contiguous(), self.gate_up_proj.weight, constant_weight=True))[0]
-
-
-def objection(config: VllmConfig) -> str | None:
-    return weights_objection(config) or fusion_objection(config)
+objection = weights_objection
 
 
 def building(config: VllmConfig, objection: str | None) -> AbstractContextManager[None]:
-    return nullcontext() if objection or maps_weights(config) else native_llama()
+    return nullcontext()
 
 
-take = fuse
+def take(modules: list[nn.Module], config: VllmConfig, objection: str | None, report: Report) -> None:
+    if objection:
+        report.decide("fusion", objection)
+    else:
+        fuse(modules, _Vllm(config), report)
 
 
-@contextmanager
-def native_llama() -> Iterator[None]:
-    """Build Llama from vLLM's own layers, which fusion knows. 0.35 ships them, but defaults to Transformers."""
-    name = "LlamaForCausalLM"
-    with patch.dict(ModelRegistry.models), patch.dict(loader._MODEL_ARCH_BY_HASH, clear=True):
-        if getattr(ModelRegistry.models[name], "class_name", None) == "TransformersForCausalLM":
-            ModelRegistry.register_model(name, f"vllm.model_executor.models.llama:{name}")
-        yield
+def _runs(module: nn.Module, known: type) -> bool:
+    """Whether it is a `known`, or of a subclass that leaves every `forward` as it is."""
+    added = (cls for cls in type(module).__mro__ if cls not in known.__mro__)
+    others = (cls for cls in added if (cls.__module__, cls.__name__) != _SHARDING_MIXIN)
+    return isinstance(module, known) and not any(name in vars(cls) for cls in others for name in _FORWARDS)
+
+
+class _PlainProjection(Projection):
+    def follow_gemm(self) -> None:
+        self.module.quant_method.after_gemm = True
+
+
+@dataclass(frozen=True)
+class _Fp8Projection(Projection):
+    kernel: Any = None
+    sums_ranks: bool = False
+
+    def follow_gemm(self) -> None:
+        self.kernel.after_gemm = self.kernel.static  # Otherwise `quantize` runs in between.
+
+    def operands(self) -> E4m3Linear:
+        return self.kernel.operands(self.module)  # type: ignore[no-any-return]
+
+    def activations(self, x: Any) -> Tensor | Quantized:
+        return self.kernel.activations(self.module, x)  # type: ignore[no-any-return]
+
+    def multiply(self, x: Quantized, **options: Any) -> Tensor:
+        if not self.sums_ranks:
+            return self.operands().linear(x, self.module.bias)
+        config = self.kernel.config
+        return self(QuantizedActivation(*x, config.input_dtype, x.values.shape, config.activation_quant_key))
+
+
+def _layer_objection(layer: Any) -> str | None:
+    if is_altered(layer) or not any(
+        _runs(layer, c) for c in (ColumnParallelLinear, RowParallelLinear, ReplicatedLinear)
+    ):
+        return "the linear layer has a hook or a forward of its own"
+    regroups = getattr(layer, "gather_output", False) or not getattr(layer, "input_is_parallel", True)
+    if layer.skip_bias_add or (regroups and layer.tp_size > 1):
+        return "the linear layer gathers or splits across ranks, or holds back its bias"
+    if kernel := kernel_of(layer):
+        return method_objection(layer, kernel)
+    return None if type(layer.quant_method) is LinearMethod else "the linear layer is stock"
+
+
+def _position_rows(rope: Any) -> Tensor:
+    """Which of time, height and width each frequency of mRoPE follows."""
+    _, height, width = sections = rope.mrope_section
+    if rope.mrope_interleaved:
+        rows = [i % 3 if i < 3 * (0, height, width)[i % 3] else 0 for i in range(sum(sections))]
+    else:
+        rows = [row for row, count in enumerate(sections) for _ in range(count)]
+    return torch.tensor(rows, dtype=torch.int32, device=rope.cos_sin_cache.device)
+
+
+class _Vllm(Engine):
+    plain_settings = {"use_fused_qk_norm_rope_gate": False, "use_fused_output_gate": False}  # noqa: RUF012
+
+    def __init__(self, config: VllmConfig) -> None:
+        self.dtype = config.model_config.dtype
+        self._config = config
+        compilation = config.compilation_config
+        self.compiled = compilation.mode != CompilationMode.NONE and compilation.backend != "eager"
+        # On its own, so that a release in which our attention cannot run keeps the other fusions.
+        self._missing = hook_objection(f"{__package__}.rope_attention")
+        if self._missing is None:
+            from fastbackend.engines.vllm import rope_attention
+
+            self._rope_attention = rope_attention
+
+    def norm(self, module: Any) -> Norm | None:
+        if _runs(module, GemmaRMSNorm):
+            return Norm(module, len(module.weight), module.variance_epsilon, offset=1.0)
+        if _runs(module, RMSNorm) and module.variance_size_override is None:
+            return Norm(module, module.hidden_size, module.variance_epsilon, has_weight=module.has_weight)
+        return None
+
+    def norms_objection(self) -> str | None:
+        passes = self._config.compilation_config.pass_config
+        parallel = self.compiled and self._config.parallel_config.tensor_parallel_size > 1
+        if parallel and (passes.fuse_allreduce_rms or getattr(passes, "enable_sp", False)):
+            return "vLLM fuses them with the all-reduce of tensor parallelism"
+        return None
+
+    def rope(self, module: Any) -> Rope | None:
+        if _runs(module, Phi3LongRoPEScaledRotaryEmbedding):
+            first_row = module.original_max_position_embeddings if module.use_long_rope else 0
+            return Rope(module, module.rotary_dim, "long_short_cos_sin_cache", first_row)
+        # Scaled variants such as Llama 3's and YaRN only fill the table differently.
+        if _runs(module, RotaryEmbedding) and module.is_neox_style:
+            return Rope(module, module.rotary_dim)
+        if _runs(module, MRotaryEmbedding) and module.is_neox_style and len(module.mrope_section or ()) == 3:
+            return Rope(module, module.rotary_dim, position_rows=_position_rows(module))
+        return None
+
+    def activation(self, module: Any) -> str | None:
+        if _runs(module, GeluAndMul) and module.approximate == "tanh":
+            return "gelu_tanh"
+        return "silu" if _runs(module, SiluAndMul) else None
+
+    def projection(self, module: Any) -> Projection | None:
+        layer = getattr(module, "base_layer", None) if isinstance(module, BaseLayerWithLoRA) else module
+        if not isinstance(layer, LinearBase):
+            return None
+        sharded = isinstance(layer, ColumnParallelLinear) and not layer.gather_output
+        outputs = layer.output_size_per_partition if sharded else layer.output_size
+        fields = module, outputs, layer.return_bias, _layer_objection(layer) if layer is module else "LoRA"
+        if kernel := kernel_of(layer):
+            return _Fp8Projection(*fields, True, kernel, isinstance(layer, RowParallelLinear) and layer.tp_size > 1)
+        weight_only = any(isinstance(found, MPLinearKernel) for found in kernels_in(layer))
+        unquantized = isinstance(layer.quant_method, UnquantizedLinearMethod)
+        return _PlainProjection(*fields, not weight_only and not unquantized)
+
+    def heads(self, module: Any) -> Heads | None:
+        if isinstance(module, stock_attention.Attention):
+            return Heads(module.num_heads, module.num_kv_heads, module.head_size)
+        return (
+            Heads(module.num_heads, 1, module.head_size) if isinstance(module, stock_attention.MLAAttention) else None
+        )
+
+    def attends(self, module: Any) -> bool:
+        # Up to 0.29, Transformers' attention modules are handed vLLM's layers at each call.
+        handed = getattr(getattr(module, "config", None), "_attn_implementation", None) == "vllm"
+        named = type(module).__name__.endswith("Attention") and hasattr(module, "layer_idx")
+        return (handed and named) or super().attends(module)
+
+    def attention_objection(self, core: nn.Module) -> str | None:
+        objection = self._missing or self._rope_attention.layer_objection(core)
+        return objection or (None if _runs(core, stock_attention.Attention) else "attention has a forward of its own")
+
+    def adopt(self, attention: Attention) -> None:
+        attention.core.fastbackend = attention
+        self._rope_attention.split_graph_like_attention(self._config.compilation_config)
+
+    def attend(
+        self, attention: Attention, qkv: Tensor, positions: Tensor, table: Tensor, arguments: dict[str, Any]
+    ) -> Tensor | Quantized:
+        return self._rope_attention.attend(attention, qkv, positions, table)

@@ -1,6 +1,6 @@
-"""Runs vLLM's unquantized linear layers and LM heads on `linear`."""
+"""Runs vLLM's unquantized linear layers and LM heads on `linear`, and offers its FP8 methods our kernel."""
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from torch import Tensor, nn
@@ -16,16 +16,15 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 from fastbackend import linear
 from fastbackend.engines.modules import weight_objection
 from fastbackend.engines.report import Report
-from fastbackend.engines.support import e4m3_objection
-from fastbackend.engines.vllm.fp8 import kernel_of, method_objection, selecting_fp8_kernel
-from fastbackend.engines.vllm.loading import capability
-from fastbackend.engines.vllm.versions import maps_weights
+from fastbackend.engines.vllm.fp8 import fp8_objection, kernel_of, selecting_fp8_kernel
 
 
 # Only the layer's method is replaced. Collectives and LoRA are in the code around it, and keep working.
 class _Apply:
+    after_gemm = False
+
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return linear(x.contiguous(), layer.weight, bias, constant_weight=True)
+        return linear(x.contiguous(), layer.weight, bias, constant_weight=True, after_gemm=self.after_gemm)
 
 
 class LinearMethod(_Apply, UnquantizedLinearMethod):
@@ -45,7 +44,19 @@ def weights_objection(config: VllmConfig) -> str | None:
     return "weights are offloaded" if offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size else None
 
 
-def take_linear_layers(modules: list[nn.Module], objection: str | None, report: Report) -> None:
+def objection(config: VllmConfig) -> str | None:
+    if (backend := config.kernel_config.linear_backend) != "auto":
+        return f"--linear-backend {backend} was asked for"
+    if getattr(config.compilation_config.pass_config, "fuse_gemm_comms", False):
+        return "vLLM fuses its GEMMs with the collectives of tensor parallelism"
+    return weights_objection(config)
+
+
+def building(config: VllmConfig, objection: str | None) -> AbstractContextManager[None]:
+    return nullcontext() if objection or fp8_objection(config) else selecting_fp8_kernel()
+
+
+def take(modules: list[nn.Module], config: VllmConfig, objection: str | None, report: Report) -> None:
     # A model with tied weights and no head of its own multiplies by the embedding layer.
     has_head = any(isinstance(module, ParallelLMHead) for module in modules)
     has_logits = any(isinstance(module, LogitsProcessor) for module in modules)
@@ -58,23 +69,9 @@ def take_linear_layers(modules: list[nn.Module], objection: str | None, report: 
                 layer.quant_method = _REPLACEMENTS[type(layer.quant_method)]()
 
 
-def is_ours(layer: Any) -> bool:
-    return isinstance(layer.quant_method, LinearMethod) or kernel_of(layer) is not None
-
-
-def _layer_objection(layer: nn.Module) -> str | None:
+def _layer_objection(layer: Any) -> str | None:
     if type(layer.quant_method) not in _REPLACEMENTS:
         return f"run by {type(layer.quant_method).__name__}"
+    if "apply" in vars(layer.quant_method):
+        return "another plugin has replaced the layer's method"
     return weight_objection(layer)
-
-
-objection = weights_objection
-
-
-def building(config: VllmConfig, objection: str | None) -> AbstractContextManager[None]:
-    mapped = "another process laid out the weights" if maps_weights(config) else None
-    return selecting_fp8_kernel(objection or mapped or method_objection(config) or e4m3_objection(capability()))
-
-
-def take(modules: list[nn.Module], config: VllmConfig, objection: str | None, report: Report) -> None:
-    take_linear_layers(modules, objection, report)
