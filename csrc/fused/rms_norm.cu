@@ -84,7 +84,8 @@ struct NormShape {
 
 // Short rows share a thread block, or there would be too few bytes in flight. Only the row's length decides, so that
 // its bits do not depend on the batch.
-constexpr NormShape kNormShapes[] = {{16, 1}, {32, 2}, {64, 2}, {128, 2}, {256, 2}, {256, 4}, {256, 8}};
+constexpr NormShape kNormShapes[] = {{16, 1},  {32, 2},  {64, 2},  {64, 3},  {128, 2},
+                                     {128, 3}, {256, 2}, {256, 3}, {256, 4}, {256, 8}};
 
 template <class Element, int kIndex = 0>
 void launch_norm(const Norm& norm, Queue queue) {

@@ -10,7 +10,21 @@ from .memory import padded_copy, poison
 
 pytestmark = pytest.mark.usefixtures("poisoned_outputs")
 
-SHAPES = [(0, 64), (1, 8), (33, 128), (19, 264), (7, 576), (3, 1032), (4, 4096), (2, 5120), (3, 8200), (2, 16384)]
+SHAPES = [
+    (0, 64),
+    (1, 8),
+    (33, 128),
+    (19, 264),
+    (7, 576),
+    (3, 1032),
+    (5, 2048),
+    (3, 2560),
+    (4, 4096),
+    (2, 5120),
+    (2, 7168),
+    (3, 8200),
+    (2, 16384),
+]
 
 
 def normalize(x, weight, eps):
