@@ -50,7 +50,7 @@ endforeach()
 
 add_library(fastbackend MODULE
   csrc/attention/attention.cu
-  csrc/attention/plan.cu
+  csrc/attention/plan/launch.cu
   csrc/bindings/arguments.cc
   csrc/bindings/attention.cc
   csrc/bindings/fused.cc

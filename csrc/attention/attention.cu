@@ -1,7 +1,7 @@
 #include <bit>
 
-#include "attention/batch.h"
 #include "attention/params.h"
+#include "attention/plan/batch.h"
 #include "common/e4m3.cuh"
 
 namespace fastbackend::attention {
@@ -46,11 +46,12 @@ void run(const Problem& problem, Queue queue) {
       .list = problem.memory.list(width),
       .block_table = static_cast<const int*>(table.data),
       .table_stride = table.stride[0],
+      .signature = problem.memory.signature(geometry),
       .requests = geometry.requests,
+      .tokens = geometry.tokens,
       .max_keys =
           empty_cache ? 0 : static_cast<int>(lesser<int64_t>(table.size[1] * problem.k_cache.size[1], kMaxKeys))};
-  // A request with a single page never leaves it, so that page may have any length.
-  params.page_shift = table.size[1] <= 1 ? 30 : std::countr_zero<uint64_t>(problem.k_cache.size[1]);
+  params.page_shift = page_shift(table, problem.k_cache.size[1]);
   params.box_shift = lesser(params.page_shift, std::countr_zero<uint32_t>(shape.keys));
   params.q_tile_map = query_map(problem.q, packing, packing.tokens);
   params.q_token_map = query_map(problem.q, packing, 1);
@@ -62,6 +63,7 @@ void run(const Problem& problem, Queue queue) {
   params.packing = packing;
   params.heads = geometry.heads;
   params.head_size = geometry.head_size;
+  params.by_heads = Divisor::of(geometry.heads);
   params.to_log2 = kLog2E * (problem.softcap > 0 ? problem.softcap : problem.scale);
   params.to_tanh = problem.softcap > 0 ? problem.scale / problem.softcap : 0;
   params.sinks = problem.sinks;
@@ -69,15 +71,13 @@ void run(const Problem& problem, Queue queue) {
   params.out = problem.out.data;
   params.out_token_stride = problem.out.stride[0];
   params.out_head_stride = problem.out.stride[1];
-  params.out_scale = problem.out_scale;
+  params.out_scales = problem.out_scales;
   params.lse = problem.lse;
   params.partial_rows = problem.memory.scratch;
-  params.partial_lse =
-      params.partial_rows + int64_t{problem.memory.partials(geometry, width)} * shape.rows * geometry.head_size;
+  params.partial_lse = params.partial_rows + problem.memory.rows(geometry) * geometry.head_size;
   params.scales = problem.scales;
   if (geometry.chip == Chip::kBlackwell) {
-    const int tickets =
-        make_batch(geometry, nullptr, nullptr, problem.memory, width, sm_count(queue.device)).max_items();
+    const int tickets = Batch::make(geometry, {}, problem.memory, width, sm_count(queue.device)).max_items();
     return with_element(problem.dtype, [&]<class Element>(Element) { launch_sm100<Element>(params, tickets, queue); });
   }
   with_element(problem.dtype, [&]<class Element>(Element) {

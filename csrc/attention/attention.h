@@ -11,7 +11,7 @@ struct Geometry {
   int heads, kv_heads, head_size;
   Mask mask;
   Chip chip = Chip::kHopper;
-  bool batch_invariant = false;  // whole tiles of one width
+  bool batch_invariant = false;  // one width, and pieces that are whole segments
 
   TileShape tile(Width width) const { return tile_shape(width, head_size, chip); }
 };
@@ -27,16 +27,42 @@ struct PlanMemory {
     return reinterpret_cast<WorkList*>(static_cast<char*>(work) + width * (work_bytes / 32 * 16));
   }
 
-  // A partial result is a tile of normalized fp32 rows, and a log-sum-exp for each.
-  int partials(const Geometry& geometry, Width width) const {
-    return lesser<int64_t>(kMaxPartials, scratch_floats / (geometry.tile(width).rows * (geometry.head_size + 1)));
+  // A row is `head_size` values, and further on their log-sum-exp.
+  int rows(const Geometry& geometry) const {
+    return lesser<int64_t>(scratch_floats, 1 << 30) / (geometry.head_size + 1);
   }
+
+  Signature signature(const Geometry& geometry) const {
+    return Signature::of(geometry.heads, geometry.kv_heads, geometry.head_size, rows(geometry));
+  }
+};
+
+// A key's page is key >> page_shift. A request with a single page never leaves it, so that page may have any length.
+inline int page_shift(const Tensor<2>& block_table, int64_t page_size) {
+  return block_table.size[1] <= 1 ? 30 : std::countr_zero<uint64_t>(page_size);
+}
+
+// A batch as it lies on the GPU.
+struct Lengths {
+  const int* query_start;
+  const int* seq_lens;
+  Tensor<2> block_table;  // with no data, nothing is shared
+  int page_shift;
 };
 
 // How large `work` must be, given the scratch.
 int64_t work_bytes_needed(const Geometry& geometry, const PlanMemory& memory, int workers);
 
-void plan(const Geometry& geometry, const int* query_start, const int* seq_lens, const PlanMemory& memory, Queue queue);
+void plan(const Geometry& geometry, const Lengths& lengths, const PlanMemory& memory, Queue queue);
+
+// With either, out is e4m3.
+struct OutputScales {
+  const float* given;
+  float* blocks;  // chosen and written: [kScaleBlock channels of a token's heads, token]
+  int64_t block_stride;
+
+  FB_ANYWHERE bool quantizes() const { return given || blocks; }
+};
 
 struct Problem {
   Dtype dtype;
@@ -52,7 +78,7 @@ struct Problem {
   int max_query_len;  // a hint, or 0
   PlanMemory memory;
   CacheScales scales;
-  const float* out_scale;  // or null. With one, out is e4m3
+  OutputScales out_scales;
 };
 
 void run(const Problem& problem, Queue queue);

@@ -11,30 +11,45 @@
 namespace fastbackend::attention {
 
 // Reads past L1, where a look ahead of the previous kernel's end could have left something stale.
-__device__ inline Item fetch_item(const Params& params, int ticket) {
-  Item item;
-  const auto* from = reinterpret_cast<const int4*>(params.list->items() + ticket);
+template <class T>
+__device__ inline T fetch(const T* from) {
+  T value;
 #pragma unroll
-  for (int i = 0; i < sizeof(Item) / sizeof(int4); ++i) reinterpret_cast<int4*>(&item)[i] = __ldcg(from + i);
-  return item;
+  for (int i = 0; i < sizeof(T) / sizeof(int4); ++i)
+    reinterpret_cast<int4*>(&value)[i] = __ldcg(reinterpret_cast<const int4*>(from) + i);
+  return value;
 }
 
-// A few tokens are loaded one by one. More come as a whole tile, whose other rows are computed and dropped.
+// A few tokens, or those of several requests, are loaded one by one. More come as a whole tile, whose other rows are
+// computed and dropped.
 template <class S>
 __device__ inline void load_queries(const Params& params, const Item& item, uint32_t to, ptx::Barrier full) {
-  const bool singly = item.tokens <= 8;
+  const bool shared = item.kind == Kind::kShared, singly = shared || item.tokens <= 8;
   const int boxes = singly ? item.tokens : 1;
   const int box_bytes = (singly ? 1 : params.packing.tokens) * params.packing.heads * kSlabRowBytes;
   full.arrive_expecting(S::kSlabs * boxes * box_bytes);
 #pragma unroll 1
-  for (int box = 0; box < boxes; ++box) {
+  for (int box = 0; box < boxes; ++box, to += box_bytes) {
+    // Nothing looks ahead at the members, so they may come through L1, a sector at a time.
+    const int token = shared ? params.list->members()[item.first_token + box].token : item.first_token + box;
 #pragma unroll
     for (int slab = 0; slab < S::kSlabs; ++slab) {
-      ptx::tma_load(to + slab * S::kQSlabBytes + box * box_bytes, singly ? params.q_token_map : params.q_tile_map,
-                    {slab * kSlabColumns, item.first_head, item.kv_head, item.first_token + box}, full,
-                    ptx::CachePolicy::for_data(item.pieces == 1));
+      ptx::tma_load(to + slab * S::kQSlabBytes, singly ? params.q_token_map : params.q_tile_map,
+                    {slab * kSlabColumns, item.first_head, item.kv_head, token}, full,
+                    ptx::CachePolicy::for_data(item.kind == Kind::kWhole));
     }
   }
+}
+
+// Narrows a folded item to its segment number `piece`. Returns whether another follows.
+template <class S>
+__device__ inline bool take_segment(Item& item, int piece) {
+  const int end = item.first_key + item.steps * S::kKeys, segment = item.first_key / kSegmentKeys + piece;
+  const int segment_end = lesser(end, (segment + 1) * kSegmentKeys);
+  item.first_key = greater(item.first_key, segment * kSegmentKeys);
+  item.steps = (segment_end - item.first_key) / S::kKeys;
+  item.piece = piece, item.pieces = piece + 1 + (segment_end < end);
+  return segment_end < end;
 }
 
 // Run by one thread. Takes tickets, tells the other roles their items, and loads Q.
@@ -42,35 +57,41 @@ __device__ inline void load_queries(const Params& params, const Item& item, uint
 template <class S, class Tickets, class Memory>
 __device__ void schedule(const Params& params, Memory shared) {
   Ring items = shared.item_ring(), queries = shared.q_ring();
-  const auto publish = [&](const Item& item) {
-    items.wait_until_empty("an empty item slot");
-    shared.control.items[items.slot] = item;
-    items.full().arrive();
-    items.advance();
-  };
+  Header& header = shared.control.header;
 
   ptx::wait_for_previous_kernel();
-  Tickets tickets(__ldcg(&params.list->count), shared);
+  header = fetch(&params.list->header);
+  // Most CTAs start on this one, and the two loads overlap.
+  Item next = fetch(params.list->items() + blockIdx.x);
+  if (!header.signature.matches(params.signature)) header.count = header.merged_tokens = 0;
+  Tickets tickets(header.count, shared);
   int ticket = tickets.first();
-  Item item = fetch_item(params, ticket);
+  if (ticket != blockIdx.x && ticket < tickets.count) next = fetch(params.list->items() + ticket);
   if constexpr (S::kE4m3) {
     shared.control.k_scale = params.scales.k ? __ldcg(params.scales.k) : 1.0f;
     shared.control.v_scale = params.scales.v ? __ldcg(params.scales.v) : 1.0f;
   }
-  for (uint32_t parity = 0; ticket < tickets.count; parity ^= 1) {
-    item.seq_len = lesser(item.seq_len, params.max_keys);
-    publish(item);
+  for (int segment = 0; ticket < tickets.count;) {
+    items.wait_until_empty("an empty item slot");
+    Item& item = shared.control.items[items.slot] = next;
+    // A graph may be replayed after its plan was rewritten for more requests.
+    item.seq_len = item.request < params.requests ? lesser(item.seq_len, params.max_keys) : 0;
+    segment = item.kind == Kind::kFolded && take_segment<S>(item, segment) ? segment + 1 : 0;
+    items.full().arrive();
+    items.advance();
     queries.wait_until_empty("an empty Q buffer");
     load_queries<S>(params, item, shared.q(), queries.full());
-    queries.advance();
 
-    // Asking any earlier would hold back an item that an idle CTA could start.
-    shared.hungry().wait(parity, "the key loader's last step");
-    ticket = tickets.take(params);
-    if (ticket < tickets.count) item = fetch_item(params, ticket);
+    // Asking any earlier would hold back an item that an idle CTA could start. Q's ring of one slot counts the items.
+    shared.wants_item().wait(queries.lap, "the key loader's last step");
+    queries.advance();
+    if (segment == 0) ticket = tickets.take(params);
+    if (ticket < tickets.count) next = fetch(params.list->items() + ticket);
   }
   ptx::release_next_kernel();
-  publish({.steps = 0});
+  items.wait_until_empty("an empty item slot");
+  shared.control.items[items.slot].steps = 0;
+  items.full().arrive();
 }
 
 // The page that holds the box of keys from `key`, or -1 if none of them is in `stored`.
@@ -90,8 +111,8 @@ __device__ inline int4 box_at(const Params& params, int slab, int key, int kv_he
 template <class S>
 __device__ void prefetch_first_keys(const Params& params, const CUtensorMap& map) {
   constexpr int kPrefetchSteps = 2;
-  const int count = __ldcg(&params.list->count);
-  const Item item = fetch_item(params, blockIdx.x);
+  const int count = __ldcg(&params.list->header.count);
+  const Item item = fetch(params.list->items() + blockIdx.x);
   const bool plausible = static_cast<int>(blockIdx.x) < count && item.request >= 0 && item.request < params.requests &&
                          item.first_key >= 0 && item.first_key < kMaxKeys;
   const int offset = ptx::lane() << params.box_shift;

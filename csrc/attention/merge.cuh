@@ -1,81 +1,80 @@
-// Where a tile's rows go, and how the pieces of a split tile become one, on either chip.
+// How the pieces of a row become one, on either chip.
 #pragma once
 
-#include "attention/params.h"
-#include "common/e4m3.cuh"
-#include "common/softmax.cuh"
+#include "attention/rows.cuh"
 #include "ptx/barrier.cuh"
 #include "ptx/grid.cuh"
 
 namespace fastbackend::attention {
 
-// Where a row of a tile belongs.
-struct OutputRow {
-  int token, head;
-  bool exists;
+// Pieces are added one by one, in the order of their keys. Every rounding is spelled out, so that the bits are the same
+// wherever that is done.
+struct Blend {
+  float kept, added;
 
-  __device__ OutputRow(const Params& params, const Item& item, int row) {
-    const int token_in_tile = params.packing.token_of(row);
-    const int in_group = item.first_head + row - token_in_tile * params.packing.heads;
-    token = item.first_token + token_in_tile;
-    head = item.kv_head * params.packing.group + in_group;
-    exists = token_in_tile < item.tokens && in_group < params.packing.group;
+  __device__ Blend(SoftmaxRow& total, float log2_sum) : kept(total.raise_base(log2_sum)) {
+    added = fast_exp2(log2_sum - total.finite_base());
+    total.sum += added;
   }
 
-  template <class Element>
-  __device__ Element* address(const Params& params) const {
-    return static_cast<Element*>(params.out) + token * params.out_token_stride + head * params.out_head_stride;
-  }
-
-  // Adds the sink, stores the log-sum-exp if `leads`, and returns what to multiply the row's values by.
-  __device__ float conclude(const Params& params, SoftmaxRow softmax, bool leads) const {
-    float factor = 1.0f;
-    if (params.sinks && exists) {
-      const float sink = params.sinks_dtype == Dtype::kFp32   ? static_cast<const float*>(params.sinks)[head]
-                         : params.sinks_dtype == Dtype::kBf16 ? float(static_cast<const Bf16*>(params.sinks)[head])
-                                                              : float(static_cast<const Fp16*>(params.sinks)[head]);
-      factor = softmax.add_sink(kLog2E * sink);
-    }
-    if (params.lse && exists && leads)
-      params.lse[int64_t{token} * params.heads + head] = softmax.log2_sum() * (1 / kLog2E);
-    if (params.out_scale) factor *= fast_reciprocal(__ldcg(params.out_scale));
-    return factor * softmax.normalizer();
-  }
+  __device__ float operator()(float sum, float part) const { return fmaf(added, part, __fmul_rn(kept, sum)); }
 };
 
-// Run by a warpgroup that has stored its `part` of a piece's rows. True if every other piece has too.
-__device__ inline bool completes_tile(const Params& params, const Item& item, int part, int barrier) {
-  ptx::named_sync(barrier, ptx::kWarpgroupThreads);
-  const uint32_t last = item.pieces - 1;
-  const bool completes = threadIdx.x % ptx::kWarpgroupThreads == 0 &&
-                         ptx::count_arrival(&params.list->arrivals[part][item.first_partial], last) == last;
-  return ptx::named_sync_any(barrier, ptx::kWarpgroupThreads, completes);
+// Where the pieces of one row are.
+struct Pieces {
+  OutputRow place;
+  int first, count;
+};
+
+template <class S>
+constexpr int kMergedRowsInPass = ptx::kWarpgroupThreads / (S::kChannels / 4);
+
+template <class S>
+__device__ inline void store_merged(const Params& params, OutputRow place, int column, SoftmaxRow total, float4 sums) {
+  float factor = place.conclude(params, total, column == 0);
+  if (S::kChannels >= kScaleBlock && params.out_scales.blocks) {  // a warp holds one block
+    const float largest = fmaxf(fmaxf(fabsf(sums.x), fabsf(sums.y)), fmaxf(fabsf(sums.z), fabsf(sums.w)));
+    const float in_block = __uint_as_float(__reduce_max_sync(ptx::kAllLanes, __float_as_uint(largest)));
+    factor = place.scale_block(params, column / kScaleBlock, in_block, factor, column % kScaleBlock == 0);
+  }
+  if (params.out_scales.quantizes()) {
+    *reinterpret_cast<uint32_t*>(place.address<E4m3>(params) + column) = pack_e4m3(factor * sums);
+  } else {
+    using Element = typename S::Element;
+    *reinterpret_cast<uint2*>(place.address<Element>(params) + column) = pack<Element>(factor * sums);
+  }
 }
 
-// Merges `rows` rows from `first_row`, always in the order of the pieces. A thread takes four channels of kRowsAtOnce
+// Run by a warpgroup, on the rows that `locate` gives the `Pieces` of. A thread takes four channels of kRowsAtOnce
 // rows, and has the loads of kPiecesAtOnce pieces in flight for each, since the time here is all latency.
-template <class S, int kRowsAtOnce, int kPiecesAtOnce>
-__device__ inline void merge_rows(const Params& params, const Item& item, int tile_rows, int first_row, int rows) {
-  using Element = typename S::Element;
-  constexpr int kThreadsInRow = S::kChannels / 4, kRowsInPass = ptx::kWarpgroupThreads / kThreadsInRow;
+template <class S, int kRowsAtOnce, int kPiecesAtOnce, class Locate>
+__device__ inline void merge_rows(const Params& params, Range rows, Locate locate) {
+  constexpr int kThreadsInRow = S::kChannels / 4, kRowsInPass = kMergedRowsInPass<S>;
   const int thread = threadIdx.x % ptx::kWarpgroupThreads, column = 4 * (thread % kThreadsInRow);
-  const int pieces = item.pieces, end = first_row + rows;
   if (column >= params.head_size) return;
 
 #pragma unroll 1
-  for (int row = first_row + thread / kThreadsInRow; row < end; row += kRowsAtOnce * kRowsInPass) {
-    SoftmaxRow softmax[kRowsAtOnce];
+  for (int row = rows.begin + thread / kThreadsInRow; row < rows.end; row += kRowsAtOnce * kRowsInPass) {
+    Pieces pieces[kRowsAtOnce];
+    int most = 0;
+#pragma unroll
+    for (int r = 0; r < kRowsAtOnce; ++r) {
+      pieces[r] = locate(lesser(row + r * kRowsInPass, rows.end - 1));
+      if (row + r * kRowsInPass >= rows.end || !pieces[r].place.exists) pieces[r].count = 0;
+      most = greater(most, pieces[r].count);
+    }
+    SoftmaxRow totals[kRowsAtOnce];
     float4 sums[kRowsAtOnce] = {};
 #pragma unroll 1
-    for (int piece = 0; piece < pieces; piece += kPiecesAtOnce) {
+    for (int piece = 0; piece < most; piece += kPiecesAtOnce) {
       float logs[kRowsAtOnce][kPiecesAtOnce];
       float4 parts[kRowsAtOnce][kPiecesAtOnce];
 #pragma unroll
       for (int r = 0; r < kRowsAtOnce; ++r) {
 #pragma unroll
         for (int p = 0; p < kPiecesAtOnce; ++p) {
-          const int index = (item.first_partial + piece + p) * tile_rows + row + r * kRowsInPass;
-          const bool exists = piece + p < pieces && row + r * kRowsInPass < end;
+          const int index = pieces[r].first + (piece + p) * params.heads;
+          const bool exists = piece + p < pieces[r].count;
           const auto* from = reinterpret_cast<const float4*>(params.partial_rows + index * params.head_size + column);
           logs[r][p] = exists ? __ldcg(params.partial_lse + index) : -INFINITY;
           parts[r][p] = exists ? __ldcg(from) : float4{};
@@ -83,31 +82,36 @@ __device__ inline void merge_rows(const Params& params, const Item& item, int ti
       }
 #pragma unroll
       for (int r = 0; r < kRowsAtOnce; ++r) {
-        float largest = -INFINITY;
-#pragma unroll
-        for (const float log : logs[r]) largest = fmaxf(largest, log);
-        sums[r] = softmax[r].raise_base(largest) * sums[r];
 #pragma unroll
         for (int p = 0; p < kPiecesAtOnce; ++p) {
-          const float weight = fast_exp2(logs[r][p] - softmax[r].finite_base());
-          softmax[r].sum += weight;
-          sums[r] += weight * parts[r][p];
+          const Blend blend(totals[r], logs[r][p]);
+          const float4 sum = sums[r], part = parts[r][p];
+          sums[r] = {blend(sum.x, part.x), blend(sum.y, part.y), blend(sum.z, part.z), blend(sum.w, part.w)};
         }
       }
     }
 #pragma unroll
     for (int r = 0; r < kRowsAtOnce; ++r) {
-      const int at = row + r * kRowsInPass;
-      const OutputRow place(params, item, at);
-      if (at >= end || !place.exists) continue;
-      const float scale = place.conclude(params, softmax[r], column == 0);
-      if (params.out_scale) {
-        *reinterpret_cast<uint32_t*>(place.address<E4m3>(params) + column) = pack_e4m3(scale * sums[r]);
-      } else {
-        *reinterpret_cast<uint2*>(place.address<Element>(params) + column) = pack<Element>(scale * sums[r]);
-      }
+      if (pieces[r].count > 0) store_merged<S>(params, pieces[r].place, column, totals[r], sums[r]);
     }
   }
+}
+
+// Run by a warpgroup that has stored these rows, its `part` of a piece. Merges them if every other piece has too.
+template <class S, int kRowsAtOnce, int kPiecesAtOnce>
+__device__ inline void merge_if_last(const Params& params, const Item& item, Range rows, int part, int barrier) {
+  ptx::named_sync(barrier, ptx::kWarpgroupThreads);
+  const uint32_t last = item.pieces - 1;
+  const bool completes = threadIdx.x % ptx::kWarpgroupThreads == 0 &&
+                         ptx::count_arrival(&params.list->arrivals[part][item.counter], last) == last;
+  if (!ptx::named_sync_any(barrier, ptx::kWarpgroupThreads, completes)) return;
+  const auto locate = [&](int row) {
+    const TileRow place(params, item, row);
+    const int slot = item.first_slot + place.token * item.pieces;
+    return Pieces{OutputRow::of(params, item, row), slot * params.heads + place.head, item.pieces};
+  };
+  merge_rows<S, kRowsAtOnce, kPiecesAtOnce>(params, rows, locate);
+  __syncwarp();
 }
 
 }  // namespace fastbackend::attention

@@ -1,7 +1,7 @@
 // What the host hands to the attention kernel.
 #pragma once
 
-#include "attention/work.h"
+#include "attention/attention.h"
 #include "common/launch.h"
 
 namespace fastbackend::attention {
@@ -12,23 +12,25 @@ struct Params {
   WorkList* list;
   const int* block_table;
   int64_t table_stride;
-  int requests;
+  Signature signature;
+  int requests, tokens;
   int max_keys;    // that a row of the block table has pages for
   int page_shift;  // a key's page is key >> page_shift
   int box_shift;   // one TMA box holds 1 << box_shift keys
   Mask mask;
   Packing packing;
   int heads, head_size;
+  Divisor by_heads;
   float to_log2;  // from a score, after any cap, to a power of two
   float to_tanh;  // from a raw score to the cap's argument, or 0 for no cap
   const void* sinks;
   Dtype sinks_dtype;
   void* out;
   int64_t out_token_stride, out_head_stride;
-  const float* out_scale;  // if not null, out is e4m3
+  OutputScales out_scales;
   float* lse;
-  float* partial_rows;  // [partial, row, channel]
-  float* partial_lse;   // [partial, row], base 2
+  float* partial_rows;  // [slot, head, channel]
+  float* partial_lse;   // [slot, head], base 2
   CacheScales scales;
 };
 

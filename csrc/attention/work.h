@@ -10,7 +10,10 @@ namespace fastbackend::attention {
 constexpr int kUnbounded = 1 << 30;
 constexpr int kMaxKeys = 1 << 29;
 constexpr int kMaxRequests = 16384;
-constexpr int kMaxPartials = 2048;
+constexpr int kMaxPieces = 2048;  // of all the tiles that are cut
+
+// Under batch invariance, every row is summed in segments of this many keys, counted from the first.
+constexpr int kSegmentKeys = 2048;
 
 // Blackwell's tensor memory has no room for wider heads beside the scores.
 constexpr int max_head_size(Chip chip) { return chip == Chip::kBlackwell ? 128 : 256; }
@@ -64,10 +67,33 @@ struct Packing {
   FB_ANYWHERE int token_of(int row) const { return row * inverse_heads >> 16; }
 };
 
-// One tile of queries against a run of keys. If the tile is cut into pieces, the last to finish merges them.
+// What becomes of an item's rows. All but whole ones go to scratch memory, which is slots of one token each:
+// [slot, head, channel] normalized values, and a log-sum-exp for each row. A token's pieces have consecutive slots.
+enum class Kind : uint8_t {
+  kWhole,
+  kMergedByLast,  // by whichever piece of the tile finishes last
+  kMergedAtEnd,   // by all CTAs together, once every item is done
+  kShared,        // the same, and the tokens belong to several requests, which have these keys in common
+  kFolded,        // one CTA runs all of the tile's segments in turn, and merges each as it ends
+};
+
+// A token of a shared item.
+struct Member {
+  int token;
+  int first_slot;
+};
+
+// A token that is merged at the end.
+struct alignas(16) MergedToken {
+  int token;
+  int first_slot;
+  int pieces;
+};
+
+// One tile of queries against a run of keys.
 struct alignas(16) Item {
   int request;
-  int first_token;  // row of q
+  int first_token;  // row of q, or if shared the index among the list's `members`
   int tokens;
   int position;  // of the first token among the request's keys; negative if it comes before them all
   int seq_len;
@@ -75,10 +101,12 @@ struct alignas(16) Item {
   int steps;      // at least 1, even when nothing is visible; 0 marks the end of the work
   short kv_head;
   short first_head;  // within the group
-  int read_once;     // no other tile reads these keys
-  int pieces;
+  int first_slot;    // of the first token
+  int pieces;        // of each token
   int piece;
-  int first_partial;
+  short counter;  // of the tile's finished pieces
+  Kind kind;
+  bool read_once;  // no other tile reads these keys
 
   // The keys that the query at position `at` can see.
   FB_ANYWHERE static int seen_begin(int at, Mask mask) { return greater(at - mask.before, 0); }
@@ -93,13 +121,44 @@ struct alignas(16) Item {
   FB_ANYWHERE Range stored(Mask mask) const { return {visible(mask).begin, seq_len}; }
 };
 
+// What a plan's indices mean. A graph can be replayed after its plan was rewritten for other heads, and then does
+// nothing.
+struct Signature {
+  uint32_t heads;  // with the KV heads and the head size
+  int scratch_rows;
+
+  static Signature of(int heads, int kv_heads, int head_size, int scratch_rows) {
+    return {static_cast<uint32_t>(heads) << 19 | kv_heads << 6 | head_size / 8, scratch_rows};
+  }
+
+  FB_ANYWHERE bool matches(Signature other) const { return heads == other.heads && scratch_rows == other.scratch_rows; }
+};
+
+struct alignas(16) Header {
+  int count;  // of items
+  Signature signature;
+  int merged_tokens;
+  int first_merged;
+  int parity;  // which `Meeting` the next launch uses
+};
+
+// Where the CTAs wait for each other before they merge. A launch clears the one that it does not use.
+struct Meeting {
+  uint32_t arrivals;
+  uint32_t claims;
+};
+
 // The start of a list's buffer. Its items follow, in the order that they are handed out.
 struct alignas(16) WorkList {
-  int count;
+  Header header;
+  Meeting meetings[2];
   uint32_t next_ticket;
-  uint32_t arrivals[3][kMaxPartials];  // finished pieces, by warpgroup and first partial
+  uint32_t arrivals[3][kMaxPieces / 2];  // finished pieces, by warpgroup and an item's `counter`
 
   FB_ANYWHERE Item* items() { return reinterpret_cast<Item*>(this + 1); }
+  // Both lie further on. Their indices count from here, so that a kernel need not know the layout.
+  FB_ANYWHERE Member* members() { return reinterpret_cast<Member*>(this); }
+  FB_ANYWHERE MergedToken* merged() { return reinterpret_cast<MergedToken*>(this); }
 };
 
 }  // namespace fastbackend::attention

@@ -49,8 +49,9 @@ PlanMemory check_plan(const Geometry& geometry, const Argument& seq_lens, Tensor
   const Argument work("plan.work", work_in), scratch("plan.scratch", scratch_in);
   work.beside(seq_lens).of_type({kInt32}).shaped({kAnySize}, "[words]").aligned_rows();
   scratch.beside(seq_lens).of_type({kFp32}).shaped({kAnySize}, "[floats]").aligned_rows();
+  work.apart_from(scratch).apart_from(seq_lens);
   const PlanMemory memory{work.data(), 4 * work.size(0), scratch.data<float>(), scratch.size(0)};
-  const int64_t floats = int64_t{kMaxSms} * 128 * (geometry.head_size + 1);
+  const int64_t floats = int64_t{kMaxSms} * (geometry.batch_invariant ? 192 : 128) * (geometry.head_size + 1);
   require(memory.scratch_floats >= floats, "plan.scratch must hold at least ", floats,
           " floats for this head size, got ", memory.scratch_floats);
   const int64_t bytes = attention::work_bytes_needed(geometry, memory, kMaxSms);
@@ -59,15 +60,29 @@ PlanMemory check_plan(const Geometry& geometry, const Argument& seq_lens, Tensor
   return memory;
 }
 
+Tensor<2> check_table(const Argument& table, const Argument& seq_lens, uint64_t page_size, const char* page_size_must) {
+  table.beside(seq_lens).of_type({kInt32}).shaped({seq_lens.size(0), kAnySize}, "[requests, pages]").dense_rows();
+  require(table.size(1) <= 1 || (page_size >= 16 && std::has_single_bit(page_size)), page_size_must,
+          " a power of two from 16, got ", page_size);
+  return table.view<2>();
+}
+
 bool plan_attention(TensorView query_start_in, TensorView seq_lens_in, int64_t tokens, int64_t heads, int64_t kv_heads,
-                    int64_t head_size, bool causal, int64_t window, TensorView work, TensorView scratch,
-                    bool invariant) {
+                    int64_t head_size, bool causal, int64_t window, Optional<TensorView> block_table, int64_t page_size,
+                    TensorView work, TensorView scratch, bool invariant) {
   const Argument query_start("query_start", query_start_in), seq_lens("seq_lens", seq_lens_in);
   const Geometry geometry =
       check_geometry(query_start, seq_lens, tokens, heads, kv_heads, head_size, causal, window, invariant);
   const PlanMemory memory = check_plan(geometry, seq_lens, work, scratch);
+  attention::Lengths lengths = {query_start.data<int>(), seq_lens.data<int>()};
+  if (block_table) {
+    require(page_size >= 1 && page_size <= kMaxSize, "page_size must be from 1 to 2^30, got ", page_size);
+    lengths.block_table = check_table({"block_table", *block_table}, seq_lens, page_size, "page_size must be");
+    lengths.page_shift = attention::page_shift(lengths.block_table, page_size);
+  }
+  Argument("plan.work", work).apart_from(query_start).apart_from("block_table", block_table);
   if (!seq_lens.on_gpu()) return false;
-  attention::plan(geometry, query_start.data<int>(), seq_lens.data<int>(), memory, OnDeviceOf(seq_lens).queue());
+  attention::plan(geometry, lengths, memory, OnDeviceOf(seq_lens).queue());
   return true;
 }
 
@@ -76,12 +91,28 @@ float positive(const char* name, double value) {
   return value;
 }
 
+attention::OutputScales check_out_scales(Optional<TensorView> given, Optional<TensorView> blocks, const Argument& q,
+                                         Chip chip) {
+  if (!given && !blocks) return {};
+  require(!given || !blocks, "out_scale must be None if out_block is set, since each block gets its own");
+  const char* name = given ? "out_scale" : "out_block";
+  const int multiple = given ? 16 : kScaleBlock;
+  require(chip != Chip::kBlackwell, name, " must not be given on a Blackwell GPU");
+  require(q.size(2) % multiple == 0, "q must have a head size that is a multiple of ", multiple, " with ", name,
+          ", got ", q.size(2));
+  if (given) return {check_one_scale({name, *given}, q)};
+  const Argument scales(name, *blocks);
+  scales.beside(q).of_type({kFp32}).shaped({q.size(1) * q.size(2) / kScaleBlock, q.size(0)},
+                                           "[tokens, blocks], transposed");
+  return {nullptr, scales.dense_rows().writable().data<float>(), (*blocks).stride(0)};
+}
+
 bool paged_attention(TensorView q_in, TensorView k_cache_in, TensorView v_cache_in, TensorView block_table_in,
                      TensorView query_start_in, TensorView seq_lens_in, bool causal, Optional<double> scale,
                      int64_t window, Optional<double> softcap, Optional<TensorView> sinks_in,
                      Optional<TensorView> k_scale, Optional<TensorView> v_scale, Optional<int64_t> max_query_len,
                      TensorView work, TensorView scratch, TensorView out_in, Optional<TensorView> lse,
-                     Optional<TensorView> out_scale, bool invariant) {
+                     Optional<TensorView> out_scale, Optional<TensorView> block_scales, bool invariant) {
   const Argument q("q", q_in), k_cache("k_cache", k_cache_in), v_cache("v_cache", v_cache_in), out("out", out_in);
   const Argument table("block_table", block_table_in), seq_lens("seq_lens", seq_lens_in);
   constexpr const char* kRows = "[tokens, heads, D]";
@@ -93,14 +124,9 @@ bool paged_attention(TensorView q_in, TensorView k_cache_in, TensorView v_cache_
   const Geometry geometry = check_geometry({"query_start", query_start_in}, seq_lens.beside(q), q.size(0), q.size(1),
                                            k_cache.size(2), q.size(2), causal, window, invariant);
   require(!scales.e4m3 || geometry.chip != Chip::kBlackwell, "k_cache must not be e4m3 on a Blackwell GPU");
-  table.beside(q).of_type({kInt32}).shaped({geometry.requests, kAnySize}, "[requests, pages]").dense_rows();
-  const uint64_t page_size = k_cache.size(1);
-  require(table.size(1) <= 1 || (page_size >= 16 && std::has_single_bit(page_size)),
-          "k_cache must have a page size that is a power of two from 16, got ", page_size);
-  require(!out_scale || geometry.chip != Chip::kBlackwell, "out_scale must be None on a Blackwell GPU");
-  require(!out_scale || q.size(2) % 16 == 0, "q must have a head size that is a multiple of 16 with out_scale, got ",
-          q.size(2));
-  (out_scale ? out.beside(q).of_type({kE4m3}) : out.like(q))
+  check_table(table, seq_lens, k_cache.size(1), "k_cache must have a page size that is");
+  const attention::OutputScales out_scales = check_out_scales(out_scale, block_scales, q, geometry.chip);
+  (out_scale || block_scales ? out.beside(q).of_type({kE4m3}) : out.like(q))
       .shaped({q.size(0), q.size(1), q.size(2)}, kRows)
       .aligned_rows()
       .writable();
@@ -113,7 +139,7 @@ bool paged_attention(TensorView q_in, TensorView k_cache_in, TensorView v_cache_
   problem.max_query_len = clamp<int64_t>(max_query_len.value_or(0), 0, kMaxSize);
   problem.memory = check_plan(geometry, seq_lens, work, scratch);
   problem.scales = scales;
-  if (out_scale) problem.out_scale = check_one_scale({"out_scale", *out_scale}, q);
+  problem.out_scales = out_scales;
   if (sinks_in) {
     const Argument sinks("sinks", *sinks_in);
     problem.sinks =
@@ -128,6 +154,10 @@ bool paged_attention(TensorView q_in, TensorView k_cache_in, TensorView v_cache_
                       .shaped({q.size(0), q.size(1)}, "[tokens, heads]")
                       .data<float>();
   }
+  for (const Argument& input : {q, k_cache, v_cache, table, seq_lens}) out.apart_from(input);
+  out.apart_from("query_start", query_start_in).apart_from("sinks", sinks_in).apart_from("out_scale", out_scale);
+  out.apart_from("k_scale", k_scale).apart_from("v_scale", v_scale);
+  out.apart_from("plan.work", work).apart_from("plan.scratch", scratch);
   if (!q.on_gpu() || geometry.tokens == 0) return false;
   attention::run(problem, OnDeviceOf(q).queue());
   return true;

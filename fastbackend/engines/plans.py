@@ -40,6 +40,17 @@ def empty_plans(shapes: Iterable[LayerShape], max_tokens: int, max_requests: int
     return plans
 
 
-def plan_step(plans: Plans, query_start: Tensor, seq_lens: Tensor, num_tokens: int, causal: bool = True) -> None:
+def plan_step(
+    plans: Plans,
+    query_start: Tensor,
+    seq_lens: Tensor,
+    block_table: Tensor,
+    page_size: int,
+    num_tokens: int,
+    causal: bool = True,
+) -> None:
     for shape, plan in plans.items():
-        plan_attention(query_start, seq_lens, num_tokens=num_tokens, causal=causal, out=plan, **shape._asdict())
+        plan_attention(
+            query_start, seq_lens, num_tokens=num_tokens, causal=causal, out=plan, block_table=block_table,
+            page_size=page_size, **shape._asdict(),
+        )  # fmt: skip

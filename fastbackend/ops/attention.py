@@ -9,18 +9,21 @@ from fastbackend.ops import reference
 from fastbackend.ops.invariance import is_batch_invariant
 from fastbackend.ops.library import define_op, launch
 from fastbackend.ops.plan import AttentionPlan, Planned, plan_attention, window_argument
-from fastbackend.ops.quantize import cache_scale_arguments, scale_argument
+from fastbackend.ops.quantize import Quantized, cache_scale_arguments, scale_argument
 
 
 def _paged_attention(*arguments: Any) -> None:
     if launch("paged_attention", *arguments, is_batch_invariant()):
         return
-    *batch, causal, scale, window, softcap, sinks, k_scale, v_scale, _, _, _, out, lse, out_scale = arguments
+    *batch, causal, scale, window, softcap, sinks, k_scale, v_scale, _, _, _, out, lse, out_scale, blocks = arguments
     result, total = reference.paged_attention(
         *batch, causal=causal, scale=scale, window=window or None, softcap=softcap, sinks=sinks, k_scale=k_scale,
         v_scale=v_scale,
     )  # fmt: skip
-    out.copy_(result if out_scale is None else reference.to_e4m3(result, out_scale.view(())))
+    if blocks is not None:
+        result, scales = reference.quantize(result.flatten(1), block=True)
+        blocks.copy_(scales.T)
+    out.copy_(result.view(out.shape) if out_scale is None else reference.to_e4m3(result, out_scale.view(())))
     if lse is not None:
         lse.copy_(total)
 
@@ -29,7 +32,7 @@ _paged_attention_op = define_op(
     "paged_attention(Tensor q, Tensor k_cache, Tensor v_cache, Tensor block_table, Tensor query_start, "
     "Tensor seq_lens, bool causal, float? scale, int window, float? softcap, Tensor? sinks, Tensor? k_scale, "
     "Tensor? v_scale, int? max_query_len, Tensor(a!) work, Tensor(b!) scratch, Tensor(c!) out, Tensor(d!)? lse, "
-    "Tensor? out_scale) -> ()",
+    "Tensor? out_scale, Tensor(e!)? block_scales) -> ()",
     _paged_attention,
 )
 
@@ -62,13 +65,15 @@ def paged_attention(
     return_lse: bool = False,
     max_query_len: int | None = None,
     out_scale: Tensor | float | None = None,
+    out_block: bool | Tensor = False,
 ) -> Any:
     """Attention of `q` [tokens, heads, D] over caches [pages, page_size, kv_heads, D].
 
     Request r owns rows `query_start[r]:query_start[r + 1]` and `seq_lens[r]` keys, which lie in the pages
     `block_table[r]`. Its last query sits on its last key. `max_query_len` is a hint that only chooses the tile shape.
     The values of e4m3 caches stand for themselves times `k_scale` and `v_scale`. With `out_scale` the output is
-    e4m3, as `quantize` would make it with that scale.
+    e4m3, as `quantize` would make it with that scale. With `out_block` it is the `Quantized` that `quantize` would make
+    in blocks of a token's heads; a tensor given as `out_block` receives the scales.
     Returns the output, or with `return_lse` the output and the log-sum-exp [tokens, heads].
     """
     if q.dim() != 3 or k_cache.dim() != 4:
@@ -88,15 +93,23 @@ def paged_attention(
         )
     elif plan.planned != (needed := Planned(tokens, seq_lens.numel(), heads, kv_heads, head_size, causal, window)):
         _refuse_plan(plan.planned, needed)
+    elif plan.page_size not in (None, k_cache.shape[1]):
+        raise ValueError(f"plan was made for page_size={plan.page_size}, but this call has {k_cache.shape[1]}")
+    blocks = None
+    if isinstance(out_block, Tensor):
+        blocks = out_block.t()
+    elif out_block:
+        blocks = q.new_empty((heads * head_size // reference.SCALE_BLOCK, tokens), dtype=torch.float32)
     if out is None:
-        out = q.new_empty(*shape, dtype=None if out_scale is None else torch.float8_e4m3fn)
+        out = q.new_empty(*shape, dtype=None if out_scale is None and blocks is None else torch.float8_e4m3fn)
     lse = q.new_empty((tokens, heads), dtype=torch.float32) if return_lse else None
     _paged_attention_op(
         q, k_cache, v_cache, block_table, query_start, seq_lens, causal, scale, window_argument(window), softcap, sinks,
         *cache_scale_arguments(k_scale, v_scale, q), max_query_len, plan.work, plan.scratch, out, lse,
-        scale_argument(out_scale, q, "out_scale"),
+        scale_argument(out_scale, q, "out_scale"), blocks,
     )  # fmt: skip
-    return (out, lse) if return_lse else out
+    result = out if blocks is None else Quantized(out, blocks.T)
+    return (result, lse) if return_lse else result
 
 
 def attention(

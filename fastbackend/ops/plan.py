@@ -11,6 +11,8 @@ from fastbackend.ops.library import define_op, launch
 
 # Rows of partial results that split requests may hold: four 128-row tiles for each SM of an H100.
 _PARTIAL_ROWS = 4 * 132 * 128
+# A request that shares a prefix needs a few rows for each head, so a large batch gets more, up to this many.
+_MOST_PARTIAL_ROWS = 4 * _PARTIAL_ROWS
 
 
 class Planned(NamedTuple):
@@ -32,6 +34,7 @@ class AttentionPlan:
     work: Tensor
     scratch: Tensor
     planned: Planned | None = None
+    page_size: int | None = None  # of the block table that it was made with
 
     @classmethod
     def empty(
@@ -44,10 +47,11 @@ class AttentionPlan:
                 f"and the counts of tokens ({max_tokens}) and requests ({max_requests}) at least 0"
             )
         # Loose bounds that hold for every tile shape; the library checks them against the exact need.
-        items = max_tokens * num_heads // 32 + (max_requests + 1) * (num_heads + 1) + _PARTIAL_ROWS // 16
+        items = max_tokens * num_heads // 32 + (max_requests + 1) * (num_heads + 4) + 16384
+        rows = min(max(_PARTIAL_ROWS, 3 * max_requests * num_heads), _MOST_PARTIAL_ROWS)
         return cls(
             work=torch.empty(32 * items, dtype=torch.int32, device=device),
-            scratch=torch.empty(_PARTIAL_ROWS * (head_size + 1), dtype=torch.float32, device=device),
+            scratch=torch.empty(rows * (head_size + 1), dtype=torch.float32, device=device),
         )
 
 
@@ -66,7 +70,8 @@ def _plan(query_start: Tensor, *others: object) -> None:
 
 _plan_op = define_op(
     "plan_attention(Tensor query_start, Tensor seq_lens, SymInt num_tokens, int num_heads, int num_kv_heads, "
-    "int head_size, bool causal, int window, Tensor(a!) work, Tensor scratch) -> ()",
+    "int head_size, bool causal, int window, Tensor? block_table, int page_size, Tensor(a!) work, Tensor scratch) "
+    "-> ()",
     _plan,
 )
 
@@ -82,11 +87,18 @@ def plan_attention(
     causal: bool = True,
     window: int | None = None,
     out: AttentionPlan | None = None,
+    block_table: Tensor | None = None,
+    page_size: int | None = None,
 ) -> AttentionPlan:
     """Plan `paged_attention` for `num_tokens` rows of q. The lengths are read on the GPU.
 
     `out` is rewritten in place, so a CUDA graph that captured it follows the new lengths.
+
+    Given the `block_table` of the calls to come and their caches' `page_size`, the plan reads the pages that requests
+    have in common once for all of them.
     """
+    if (block_table is None) != (page_size is None):
+        raise ValueError("block_table and page_size must be given together")
     requests = seq_lens.numel()
     if out is None:
         out = AttentionPlan.empty(
@@ -97,6 +109,7 @@ def plan_attention(
             device=seq_lens.device,
         )
     heads = num_heads, num_kv_heads, head_size
-    _plan_op(query_start, seq_lens, num_tokens, *heads, causal, window_argument(window), out.work, out.scratch)
-    out.planned = Planned(num_tokens, requests, *heads, causal, window)
+    mask = causal, window_argument(window)
+    _plan_op(query_start, seq_lens, num_tokens, *heads, *mask, block_table, page_size or 0, out.work, out.scratch)
+    out.planned, out.page_size = Planned(num_tokens, requests, *heads, causal, window), page_size
     return out

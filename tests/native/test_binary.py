@@ -11,7 +11,14 @@ import pytest
 from fastbackend.ops.gemm_config import tiles
 from fastbackend.ops.library import library_path
 
-EVERYWHERE = {"plan_kernel": 1, "write_kv_kernel": 2 * 2, "quantize_kernel": 2, "rms_norm_kernel": 2 * 10 * 2}
+EVERYWHERE = {
+    "plan_prefixes_kernel": 1,
+    "plan_entries_kernel": 1,
+    "plan_items_kernel": 1,
+    "write_kv_kernel": 2 * 2,
+    "quantize_kernel": 2,
+    "rms_norm_kernel": 2 * 10 * 2,
+}
 FAMILIES = {
     "sm_90a": {
         "gemm_kernel": 2 * len({(rows, -(-tokens // 16), tokens == 8) for rows, tokens in tiles()}),

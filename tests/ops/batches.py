@@ -68,11 +68,12 @@ class Batch:
     """Requests of (queries, keys), on shuffled pages. Whatever no query may see is poison, `padding` rows of q too.
 
     `options` go to the op. Page 0 is never written, and the unused entries of the block table point to it.
+    Each of `prefixes` is a number of keys and the requests that have the pages of the first one for them.
     """
 
     def __init__(
         self, device, requests, heads=(8, 2), size=128, page=16, layout="halves", dtype=torch.bfloat16, padding=0,
-        cache_dtype=None, **options,
+        cache_dtype=None, prefixes=(), **options,
     ):  # fmt: skip
         skip_if_only_hopper_takes(size, device)
         self.device, self.options = device, options
@@ -89,15 +90,19 @@ class Batch:
             live = position > (lengths - self.query_start.diff())[owner] - window
             owner, position = owner[live], position[live]
         columns = max([1, *(-(-keys // page) for _, keys in requests)])
-        entries, entry_of_key = (owner * columns + position // page).unique(return_inverse=True)
-        pages = torch.randperm(len(entries), device=device) + 1
+        names = torch.arange(len(requests) * columns).view(-1, columns)
+        for keys, sharers in prefixes:
+            names[list(sharers), : keys // page] = names[sharers[0], : keys // page].clone()
+        entry_of_key = owner * columns + position // page
+        used, page_of_key = names.to(device).view(-1)[entry_of_key].unique(return_inverse=True)
+        pages = torch.randperm(len(used), device=device) + 1
         self.block_table = torch.zeros(len(requests), columns, dtype=torch.int32, device=device)
-        self.block_table.view(-1)[entries] = pages.int()
+        self.block_table.view(-1)[entry_of_key] = pages[page_of_key].int()
 
         cache_shape = len(pages) + 1, page, heads[1], size
         self.k_cache, self.v_cache = poisoned_caches(layout, *cache_shape, cache_dtype or dtype, device)
         self.position = position[:, None, None]
-        self._places = pages[entry_of_key], position % page
+        self._places = pages[page_of_key], position % page
         self.store(*torch.randn(2, len(position), heads[1], size, dtype=dtype, device=device))
 
     def store(self, k=None, v=None):
@@ -125,12 +130,13 @@ class Batch:
         poison(plan.scratch)
         return plan
 
-    def plan(self, out=None):
+    def plan(self, out=None, sharing=True):
         tokens, heads, size = self.q.shape
         mask = {name: value for name, value in self.options.items() if name in ("causal", "window")}
+        pages = dict(block_table=self.block_table, page_size=self.k_cache.shape[1]) if sharing else {}
         return fastbackend.plan_attention(
             self.query_start, self.seq_lens, num_tokens=tokens, num_heads=heads, num_kv_heads=self.k_cache.shape[2],
-            head_size=size, out=out or self.empty_plan(), **mask,
+            head_size=size, out=out or self.empty_plan(), **mask, **pages,
         )  # fmt: skip
 
     def run(self, **options):

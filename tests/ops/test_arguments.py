@@ -264,6 +264,32 @@ def test_output_may_share_a_buffer_with_x_but_no_element(device):
     assert (fastbackend.linear(x, weight, out=buffer[:8, 64:]) == 64).all()
 
 
+@pytest.mark.parametrize(
+    ("op", "written", "read"),
+    [
+        ("paged_attention", "out", "q"),
+        ("paged_attention", "out", "k_cache"),
+        ("paged_attention", "out", "sinks"),
+        ("paged_attention", "out", "block_table"),
+        ("write_kv", "k_cache", "k"),
+        ("write_kv", "v_cache", "slots"),
+        ("write_kv", "v_cache", "k_cache"),
+        ("rope_write_kv", "q", "k"),
+        ("rope_write_kv", "q", "v_cache"),
+        ("rope_write_kv", "k_cache", "cos_sin"),
+        ("normed_rope_write_kv", "q", "k_weight"),
+    ],
+)
+def test_output_that_overlaps_an_input(op, written, read):
+    call = CALLS[op]("cpu")
+    memory = torch.zeros(call.arguments[written].nbytes + call.arguments[read].nbytes, dtype=torch.uint8)
+    for name, start in (written, 16), (read, 0):
+        tensor = call.arguments[name]
+        call.arguments[name] = memory[start:][: tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor)
+    with pytest.raises(ValueError, match=f"{written} must not share memory with {read}"):
+        call.run()
+
+
 def test_one_cache_for_both_keys_and_values():
     call = CALLS["write_kv"]("cpu")
     with naming("v_cache"):

@@ -139,7 +139,7 @@ def test_defaults_need_no_plan_output_or_hint(where):
 def test_plan_serves_many_layers_and_steps(where):
     device, requests = where
     first, second = Batch(device, requests), Batch(device, requests, page=64)
-    plan = first.plan()
+    plan = first.plan(sharing=False)
     first.check(plan)
     second.check(plan)
     memory = plan.work.data_ptr(), plan.scratch.data_ptr()

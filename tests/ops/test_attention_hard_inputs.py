@@ -212,3 +212,41 @@ def test_keys_without_a_page_never_show_another_requests_values(hint):
     table[:, 3] = -1
     out = fastbackend.paged_attention(**batch.tensors() | {"block_table": table}, max_query_len=hint)
     assert (out == 0.75).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.hopper
+@pytest.mark.parametrize("place", [0, 60000])
+@pytest.mark.parametrize(
+    ("dtype", "cache", "gaps"),
+    [
+        (torch.float16, None, [10, 16, 18, 20]),  # past these, fp16 cannot hold the result
+        (torch.bfloat16, None, [10, 18, 20, 40, 70]),
+        (torch.bfloat16, torch.float8_e4m3fn, [10, 18, 20, 40, 70]),
+    ],
+    ids=str,
+)
+def test_small_weights_survive_a_sink_with_no_value(dtype, cache, gaps, place):
+    queries, keys = 2048, 131072
+    batch = Batch("cuda", [(queries, keys)], (8, 2), dtype=dtype, cache_dtype=cache)
+    batch.q.zero_()[..., 0] = 1
+    batch.store(k=batch.position == place, v=batch.position != place)
+    others = torch.arange(keys - queries, keys, device="cuda", dtype=torch.float64)[:, None, None]
+    for gap in gaps:
+        out, _ = batch.run(scale=float(gap))
+        assert (out / (others / (others + math.exp(gap))) - 1).abs().max() < 0.02, gap
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "later", [{"requests": [(40, 9000)]}, {"requests": [(1, 9000)] * 40}, {"heads": (64, 8)}], ids=str
+)
+@pytest.mark.parametrize("hint", hints("cuda"))
+def test_a_graph_stays_inside_its_tensors_under_a_larger_plan(later, hint):
+    small, large = Batch("cuda", [(8, 9000)]), Batch("cuda", **{"requests": [(40, 9000)]} | later)
+    plan = small.plan(out=large.empty_plan())
+    room = poison(torch.empty(512, 8, 128, dtype=small.q.dtype, device="cuda"))
+    graph, _ = capture(lambda: small.run(plan=plan, out=room[:8], max_query_len=hint))
+    large.plan(out=plan)
+    graph.replay()
+    assert_same_bits(room[8:], poison(room[8:].clone()), "memory past out")

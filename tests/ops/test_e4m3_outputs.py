@@ -82,3 +82,24 @@ def test_outputs_that_cannot_be_quantized_are_refused(device):
         batch.run(out=torch.empty_like(batch.q), out_scale=1.0)
     with pytest.raises(ValueError, match="out_scale must have one element, got 2"):
         batch.run(out_scale=torch.ones(2, device=device))
+
+
+@pytest.mark.parametrize(("size", "cache"), [(128, None), (128, E4M3), (256, None)], ids=name_of)
+def test_attention_in_blocks(where, size, cache):  # noqa: F811
+    batch = Batch(*where, heads=(6, 2), size=size, cache_dtype=cache, padding=2)
+    batch.store(
+        v=torch.randn(len(batch.position), 2, size, device=batch.device)
+        * (1 + torch.arange(size, device=batch.device) // 128 * 9)
+    )
+    wide, _ = batch.expected()
+    largest = wide.exact.flatten(1).unflatten(1, (-1, 128)).abs().amax(-1).clamp(min=2**-9)
+    for hint in hints(batch.device):
+        given = torch.empty(6 * size // 128, len(batch.q) + 3, device=batch.device)[:, 3:].T
+        for out_block in True, given:
+            (values, scales), _ = batch.run(out_block=out_block, max_query_len=hint)
+            torch.testing.assert_close(scales.double(), largest / 448, rtol=0.03, atol=0)
+            each = scales.repeat_interleave(128, 1).view(values.shape)
+            assert ((values.float() * each - wide.exact).abs() <= wide.bound + wide.exact.abs() / 15 + each / 512).all()
+        assert scales.data_ptr() == given.data_ptr()
+    with pytest.raises(ValueError, match="multiple of 128 with out_block, got 64"):
+        Batch(batch.device, [(1, 5)], size=64).run(out_block=True)

@@ -41,7 +41,14 @@ def test_scaled_linear(invariant):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"size": 64}, {"size": 256}, {"window": 1500, "softcap": 20.0}, {"cache_dtype": E4M3}],
+    [
+        {},
+        {"size": 64},
+        {"size": 256},
+        {"window": 1500, "softcap": 20.0},
+        {"cache_dtype": E4M3},
+        {"dtype": torch.float16},
+    ],
     ids=str,
 )
 def test_attention_alone_among_others_and_in_chunks(invariant, options):
@@ -58,3 +65,17 @@ def test_attention_alone_among_others_and_in_chunks(invariant, options):
     chunked = torch.cat([alone(0, 77), alone(77, 295), alone(295, 299), alone(299, 300)])
     assert all_agree([alone(0, queries), chunked, together]) == invariant
     batch.check()
+
+
+@pytest.mark.parametrize("invariant", [True], indirect=True)
+@pytest.mark.parametrize("options", [{}, {"size": 80}, {"size": 256}, {"window": 5000}, {"causal": False}], ids=str)
+@pytest.mark.parametrize("keys", [2048, 2100, 40000])
+def test_segments_give_the_same_bits_side_by_side_and_in_turn(invariant, keys, options):
+    """Alone, a request's segments go to different CTAs. In a full batch one CTA takes them in turn."""
+    batch = Batch("cuda", [(100, keys), (12000, 12000)], sinks=torch.randn(8, device="cuda"), **options)
+    batch.q *= 4
+    caches = batch.k_cache, batch.v_cache, batch.block_table[:1]
+    starts = batch.query_start.new_tensor([0, 1])
+    alone = fastbackend.paged_attention(batch.q[99:100], *caches, starts, batch.seq_lens[:1], **batch.options)
+    assert torch.equal(alone, batch.run()[0][99:100])
+    Batch("cuda", [(1, keys), (70, keys)], **options).check()

@@ -51,7 +51,7 @@ __device__ void load_cache(const Params& params, Shared<S> shared) {
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, keys.advance(), values.advance()) {
       if (box % 32 == 0) pages = page_of_box(params, request, stored, key + ptx::lane() * box_keys);
-      if (step == steps - 1 && ptx::elect_one()) shared.hungry().arrive();
+      if (step == steps - 1 && ptx::elect_one()) shared.wants_item().arrive();
       int same_key = key;
       uint32_t same_box = box;
       keys.wait_until_empty("an empty K stage");

@@ -12,7 +12,7 @@
 //   Barrier         Signalled by                               Lets
 //   item full       schedule                                   the others read the item
 //   item empty      each of the other 15 warps                 schedule reuse the slot
-//   hungry          load_cache, at its last step               schedule take the next ticket
+//   wants item      load_cache, at its last step               schedule take the next ticket
 //   answered        schedule, and the answer's bytes           schedule read the ticket
 //   Q, K, V full    the loading role, and the bytes            Multiply read the buffer
 //   Q, K, V empty   the completion of its last MMA             the loading role refill it
@@ -45,7 +45,7 @@ template <class S>
 __device__ void init_barriers(Shared<S> shared) {
   shared.item_ring().init(kWarps - 1);
   for (const Ring ring : {shared.q_ring(), shared.k_ring(), shared.v_ring()}) ring.init(1);
-  for (const ptx::Barrier barrier : {shared.hungry(), shared.answered(), shared.drained()}) barrier.init(1);
+  for (const ptx::Barrier barrier : {shared.wants_item(), shared.answered(), shared.drained()}) barrier.init(1);
   shared.staging_ring().init_slot(0, 4, 1);
   for (int half = 0; half < 2; ++half) {
     shared.scores_ready(half).init(1);

@@ -93,11 +93,11 @@ class Correction {
     const float2 note = take_note(half);
     const SoftmaxRow total{note.x, note.y};
     ptx::wait_for_tmem(shared_.output_ready(half), flip(output_parities_, half), "the last PV");
-    item.pieces == 1 ? stage_rows(item, half, total) : merge_piece(item, half, total);
+    item.kind == Kind::kWhole ? stage_rows(item, half, total) : merge_piece(item, half, total);
   }
 
   __device__ void stage_rows(const Item& item, int half, SoftmaxRow total) {
-    const float scale = OutputRow(params_, item, half * kHalfRows + row()).conclude(params_, total, true);
+    const float scale = OutputRow::of(params_, item, half * kHalfRows + row()).conclude(params_, total, true);
     staging_.wait_until_empty("an empty output buffer");
     __syncwarp();
 #pragma unroll 2
@@ -117,11 +117,11 @@ class Correction {
   }
 
   __device__ void merge_piece(const Item& item, int half, SoftmaxRow total) const {
-    const int tile_rows = params_.packing.tokens * params_.packing.heads, first_row = half * kHalfRows;
-    const int rows = lesser(kHalfRows, used_rows(params_, item) - first_row);
-    const int index = (item.first_partial + item.piece) * tile_rows + first_row + row();
+    const Range rows = {half * kHalfRows, lesser((half + 1) * kHalfRows, used_rows(params_, item))};
+    const TileRow place(params_, item, rows.begin + row());
+    const int index = place.first_partial(params_, item) + item.piece * params_.heads;
     const float scale = total.normalizer();
-    if (row() < rows) params_.partial_lse[index] = total.log2_sum();
+    if (place.exists) params_.partial_lse[index] = total.log2_sum();
 #pragma unroll 2
     for (int channel = 0; channel < S::kChannels; channel += kChunk) {
       float values[kChunk];
@@ -129,15 +129,12 @@ class Correction {
       load_chunk(values, half, channel);
 #pragma unroll
       for (int i = 0; i < kChunk; i += 4) {
-        if (row() >= rows || channel + i >= params_.head_size) continue;
+        if (!place.exists || channel + i >= params_.head_size) continue;
         *reinterpret_cast<float4*>(params_.partial_rows + index * params_.head_size + channel + i) =
             scale * float4{values[i], values[i + 1], values[i + 2], values[i + 3]};
       }
     }
-    if (!completes_tile(params_, item, half, kCorrectionBarrier)) return;
-    rows* S::kChannels <= 1024 ? merge_rows<S, 1, 8>(params_, item, tile_rows, first_row, rows)
-                               : merge_rows<S, 2, 4>(params_, item, tile_rows, first_row, rows);
-    __syncwarp();
+    merge_if_last<S, 2, 4>(params_, item, rows, half, kCorrectionBarrier);
   }
 
   const Params& params_;
@@ -155,13 +152,13 @@ __device__ void store(const Params& params, Shared<S> shared) {
   Ring staging = shared.staging_ring();
 
   for_each_item(shared, [&](const Item& item, int) {
-    const int rows = item.pieces == 1 ? used_rows(params, item) : 0;
+    const int rows = item.kind == Kind::kWhole ? used_rows(params, item) : 0;
 #pragma unroll 1
     for (int first = 0; first < rows; first += kHalfRows, staging.advance()) {
       staging.wait_until_full("a full output buffer");
 #pragma unroll 2
       for (int row = ptx::lane() / kLanesInRow; row < lesser(kHalfRows, rows - first); row += 32 / kLanesInRow) {
-        const OutputRow place(params, item, first + row);
+        const auto place = OutputRow::of(params, item, first + row);
         if (!place.exists || 8 * vector >= params.head_size) continue;
         __stcs(reinterpret_cast<uint4*>(place.address<typename S::Element>(params)) + vector,
                shared.staged(row, vector));

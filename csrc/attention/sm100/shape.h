@@ -50,12 +50,13 @@ struct Layout {
     float notes[2][2][kHalfRows];  // by half: a step's factors, or an item's bases and sums
     char answer[16];
     Item items[kItemSlots];
+    Header header;
     uint64_t item_barriers[2 * kItemSlots];
     uint64_t q_barriers[2];
     uint64_t k_barriers[2 * kStages];
     uint64_t v_barriers[2 * kStages];
     uint64_t staging_barriers[2];
-    uint64_t hungry, answered, drained;
+    uint64_t wants_item, answered, drained;
     struct {
       uint64_t notes[2];
       uint64_t scores, early, late, output;

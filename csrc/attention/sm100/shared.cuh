@@ -29,7 +29,7 @@ struct Shared {
   __device__ Ring v_ring() const { return {ptx::shared_address(control.v_barriers), S::kStages}; }
   __device__ Ring staging_ring() const { return {ptx::shared_address(control.staging_barriers), 1}; }
   __device__ Ring note_ring(int half) const { return {ptx::shared_address(control.halves[half].notes), 1}; }
-  __device__ ptx::Barrier hungry() const { return at(control.hungry); }
+  __device__ ptx::Barrier wants_item() const { return at(control.wants_item); }
   __device__ ptx::Barrier answered() const { return at(control.answered); }
   __device__ ptx::Barrier drained() const { return at(control.drained); }
   __device__ ptx::Barrier scores_ready(int half) const { return at(control.halves[half].scores); }

@@ -5,22 +5,25 @@
 //   load_cache    1 (K), 2 (V)   look up pages and load them into a ring each
 //   widen_values  3              only for an e4m3 cache: converts V to fp16, from its ring into a third
 //   Math::run     from 4         QK, softmax, PV and the output: one warpgroup for each 64 rows of the tile
+//   merge_at_end  from 4         after the last item: this CTA's share of the rows that the plan merges at the end
 //
 //   Barrier        Signalled by                      Lets
 //   item full      schedule                          the others read the item
 //   item empty     warps 1 to 3, every math warp     schedule reuse the slot
-//   hungry         the K loader, at its last step    schedule take the next ticket
+//   wants item     the K loader, at its last step    schedule take the next ticket
 //   Q, K, V full   the loading role, and the bytes   math read the buffer
 //   Q, K, V empty  every math warp                   the loading role refill it
 //   e4m3 V full    the V loader, and the bytes       widen_values read it; that role then fills V
 //   e4m3 V empty   widen_values                      the V loader refill it
 //   turn (named)   the math warpgroup before         this one issue its MMAs
+//   meeting        each CTA, in global memory        merge_at_end read the pieces
 //
 // Only `schedule` waits for the previous kernel. Whatever else matters follows from an item that it publishes.
 #pragma once
 
 #include "attention/sm90/load_cache.cuh"
 #include "attention/sm90/math.cuh"
+#include "attention/sm90/merge_at_end.cuh"
 
 namespace fastbackend::attention {
 
@@ -31,7 +34,8 @@ __global__ void __launch_bounds__(S::kThreads, S::kCtasPerSm) attention_kernel(c
   const int warp = ptx::warp();
 
   if (warp < 4 && ptx::elect_one()) {
-    if (warp == 0) ptx::prefetch_map(params.q_token_map), shared.q_ring().init(S::kMathWarps), shared.hungry().init(1);
+    if (warp == 0)
+      ptx::prefetch_map(params.q_token_map), shared.q_ring().init(S::kMathWarps), shared.wants_item().init(1);
     if (warp == 1) ptx::prefetch_map(params.k_map), shared.k_ring().init(S::kMathWarps);
     if (warp == 2) ptx::prefetch_map(params.v_map), shared.v_ring().init(S::kMathWarps, S::kE4m3 ? 32 : 1);
     if (warp == 3) ptx::prefetch_map(params.q_tile_map), shared.item_ring().init(2 + S::kE4m3 + S::kMathWarps);
@@ -52,6 +56,7 @@ __global__ void __launch_bounds__(S::kThreads, S::kCtasPerSm) attention_kernel(c
   } else {
     ptx::grow_registers<S::kMathRegisters>();
     Math<S>(params, shared, warp - 4).run();
+    merge_at_end(params, shared, warp - 4);
   }
 }
 

@@ -4,6 +4,7 @@
 #include "attention/params.h"
 #include "common/e4m3.cuh"
 #include "common/ring.cuh"
+#include "common/softmax.cuh"
 #include "ptx/shared.cuh"
 
 namespace fastbackend::attention {
@@ -54,13 +55,16 @@ struct alignas(1024) Tiles {
 template <class S>
 struct Control {
   Item items[S::kItemSlots];
+  Header header;
   uint64_t item_barriers[2 * S::kItemSlots];
   uint64_t q_barriers[2];
   uint64_t k_barriers[2 * S::kStages];
   uint64_t v_barriers[2 * S::kStages];
-  uint64_t hungry;
+  uint64_t wants_item;
   uint64_t widened_barriers[2 * S::kValueStages];
   float k_scale, v_scale;
+  int answer;                   // from one math thread to the others
+  SoftmaxRow folded[S::kRows];  // the segments so far
 };
 
 template <class S>
@@ -84,7 +88,7 @@ struct Shared {
   __device__ Ring v_ring() const {
     return S::kE4m3 ? Ring{ptx::shared_address(control.widened_barriers), S::kValueStages} : loaded_v_ring();
   }
-  __device__ ptx::Barrier hungry() const { return {ptx::shared_address(&control.hungry)}; }
+  __device__ ptx::Barrier wants_item() const { return {ptx::shared_address(&control.wants_item)}; }
 
   __device__ uint32_t q() const { return ptx::shared_address(tiles.q); }
   __device__ uint32_t k(int slot) const { return ptx::shared_address(tiles.k) + slot * S::kStageBytes; }
@@ -95,5 +99,7 @@ struct Shared {
 // Named barriers, one of each for each math warpgroup.
 constexpr int kTurnBarrier = 1;
 constexpr int kWarpgroupBarrier = 4;
+// And one for all of them.
+constexpr int kAllMathBarrier = 7;
 
 }  // namespace fastbackend::attention

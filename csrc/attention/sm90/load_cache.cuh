@@ -43,7 +43,7 @@ __device__ void load_cache(const Params& params, Shared<S> shared, bool keys) {
     int pages = 0;
     for (int step = 0; step < steps; ++step, ring.advance()) {
       if (box % 32 == 0) pages = page_of_box(params, request, stored, key + ptx::lane() * box_keys);
-      if (keys && step == steps - 1 && ptx::elect_one()) shared.hungry().arrive();
+      if (keys && step == steps - 1 && ptx::elect_one()) shared.wants_item().arrive();
       ring.wait_until_empty(keys ? "an empty K stage" : "an empty V stage");
       load_step<S>(params, map, first_stage, ring, pages, box_keys, box, key, kv_head, policy);
     }

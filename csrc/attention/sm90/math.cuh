@@ -40,7 +40,7 @@ class Math {
 
       clean_values();
       const Ring finished = items_;
-      const SoftmaxRow totals[2] = {rows_[0], rows_[1]};
+      const SoftmaxRow totals[2] = {softmax_.rows[0], softmax_.rows[1]};
       items_.advance();
       more = begin_item();
       if (more) {
@@ -51,7 +51,7 @@ class Math {
       }
 #pragma unroll
       for (int i = 0; S::kE4m3 && i < S::kChannels / 2; ++i) output_[i] *= shared_.control.v_scale;
-      finish_item<S>(params_, shared_.control.items[finished.slot], output_, totals, warp_);
+      finish_item<S>(params_, shared_, shared_.control.items[finished.slot], output_, totals, warp_);
       __syncwarp();
       finished.release();
     }
@@ -63,11 +63,7 @@ class Math {
 
   __device__ const Item& item() const { return shared_.control.items[items_.slot]; }
 
-  __device__ bool needs_mask(int key) const {
-    if (key >= unmasked_end_) return true;
-    return params_.mask.before != kUnbounded &&
-           key < ptx::uniform(item().position + item().tokens - 1 - params_.mask.before);
-  }
+  __device__ bool needs_mask(int key) const { return key < unmasked_.begin || key >= unmasked_.end; }
 
   __device__ bool begin_item() {
     items_.wait_until_full("an item to compute");
@@ -76,11 +72,13 @@ class Math {
     if (steps == 0) return false;
     key_ = ptx::uniform(next.first_key);
     end_key_ = key_ + steps * S::kKeys;
-    unmasked_end_ = ptx::uniform(lesser(next.seq_len, next.position + 1 + params_.mask.after) - S::kKeys + 1);
+    unmasked_ = {ptx::uniform(Item::seen_begin(next.position + next.tokens - 1, params_.mask)),
+                 ptx::uniform(next.seen_end(next.position, params_.mask) - S::kKeys + 1)};
     // Rows past the item's hold junk. An infinite base is never raised, which keeps them off the softmax's slow path.
     const int used_rows = ptx::uniform(next.tokens) * params_.packing.heads;
 #pragma unroll
-    for (int half = 0; half < 2; ++half) rows_[half] = {tile_row(warp_, half) < used_rows ? -INFINITY : INFINITY};
+    for (int half = 0; half < 2; ++half)
+      softmax_.rows[half] = {tile_row(warp_, half) < used_rows ? -INFINITY : INFINITY};
 
     queries_.wait_until_full("Q");
     if constexpr (S::kE4m3) {
@@ -177,10 +175,10 @@ class Math {
     if (params_.to_tanh != 0.0f) {
 #pragma unroll
       for (int i = 0; i < S::kKeys / 2; ++i) {
-        scores_[i] = precise_tanh(scores_[i] * (S::kE4m3 ? row_scales_[i / 2 % 2] : params_.to_tanh));
+        scores_[i] = fast_tanh(scores_[i] * (S::kE4m3 ? row_scales_[i / 2 % 2] : params_.to_tanh));
       }
     }
-    if (needs_mask(key_)) apply_mask(scores_, params_, item(), key_, warp_);
+    if (needs_mask(key_)) apply_mask(scores_, params_, item(), key_, warp_), softmax_.expect_mask();
     key_ += S::kKeys;
   }
 
@@ -189,7 +187,7 @@ class Math {
   __device__ void take_softmax() {
     const bool by_row = S::kE4m3 && params_.to_tanh == 0.0f;
     const float to_log2[2] = {by_row ? row_scales_[0] : params_.to_log2, by_row ? row_scales_[1] : params_.to_log2};
-    softmax_step<Weight>(scores_, to_log2, rows_, weights_, [&](const float (&factors)[2]) {
+    softmax_.template step<kFirstOfItem>(scores_, to_log2, weights_, [&](const float (&factors)[2]) {
 #pragma unroll
       for (int i = 0; i < (kFirstOfItem ? 0 : S::kChannels / 2); ++i) output_[i] *= factors[i / 2 % 2];
     });
@@ -221,8 +219,8 @@ class Math {
 
   int key_;  // the first of the next step
   int end_key_;
-  int unmasked_end_;  // steps that start before this hide no later keys
-  SoftmaxRow rows_[2];
+  Range unmasked_;  // steps that start here hide no key
+  Softmax<Weight> softmax_;
   uint32_t query_[S::kQInRegisters ? S::kChannels / 16 : 1][4];
   float row_scales_[2];  // with e4m3, each row's own `to_tanh`, or with no cap its `to_log2`
   float scores_[S::kKeys / 2];

@@ -68,33 +68,89 @@ __device__ inline void exponentiate(const float (&scores)[kCount], const float (
   }
 }
 
-// FlashAttention-4's conditional rescaling: a row's base follows its maximum only when the weights would grow too
-// large. Here even the maximum is conditional. The weights are tried on the old base, and their sum shows if that went
-// well. `rescale(factors)` multiplies what the two rows have accumulated.
-template <class Element, int kCount, class Rescale>
-__device__ inline void softmax_step(const float (&scores)[kCount], const float (&to_log2)[2], SoftmaxRow (&rows)[2],
-                                    uint32_t (&weights)[kCount / 8][4], Rescale rescale) {
-  constexpr float kLargestSum = 4096.0f;  // and so the largest weight, which fp16 must hold
-  // A row decides for itself, so that its bits do not depend on the others.
-  bool raises[2] = {rows[0].base == -INFINITY, rows[1].base == -INFINITY};
-  float sums[2];
-#pragma unroll 1
-  for (bool retrying = false;; retrying = true) {
-    if (__any_sync(ptx::kAllLanes, raises[0] || raises[1])) {
-      float factors[2];
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const float largest = row_max(scores, half) * to_log2[half];
-        const bool any_in_quad = __ballot_sync(ptx::kAllLanes, raises[half]) >> (ptx::lane() & ~3) & 0xf;
-        factors[half] = any_in_quad ? rows[half].raise_base(largest) : 1.0f;
-      }
-      rescale(factors);
-    }
-    exponentiate<Element>(scores, to_log2, rows, weights, sums);
-    raises[0] = sums[0] > kLargestSum, raises[1] = sums[1] > kLargestSum;
-    if (retrying || !__any_sync(ptx::kAllLanes, raises[0] || raises[1])) break;
+// The base-2 logarithms that a step's largest weight may have. When it leaves them, the row's base moves so that it has
+// kTarget. bf16 has fp32's exponents. fp16 has few, and would lose small weights that matter if a large one has a value
+// of zero, as an attention sink does. So there the base also follows the logits down, while the fp32 sums have room.
+template <class Element>
+struct WeightRange {
+  static constexpr bool kFollowsDown = std::is_same_v<Element, Fp16>;
+  static constexpr int kHighest = kFollowsDown ? 15 : 64, kTarget = kFollowsDown ? 5 : 0, kLowest = -12;
+  static constexpr int kLargestSum = 100;
+
+  // Whether a thread's sum of at most 32 weights leaves any doubt. The margin is for rounding.
+  __device__ static bool may_be_high(float sum) { return sum > static_cast<float>(1ull << (kHighest - 1)); }
+  __device__ static bool may_be_low(float sum) { return sum < 64.0f / (1 << -kLowest); }
+};
+
+// FlashAttention-4's conditional rescaling: a row's base moves only when its weights would leave their range. Here even
+// the maximum is conditional. The weights are tried on the old base, and their sums show if that went well. If not, the
+// step is done again, so after one such the next few look at the maximum first. Either way a row decides for itself and
+// by the same rule, so its bits do not depend on the others.
+template <class Element>
+struct Softmax {
+  using Limits = WeightRange<Element>;
+  static constexpr int kWarySteps = 8;
+
+  SoftmaxRow rows[2];
+  int wary = 0;  // steps that will look first
+
+  // A masked step's sums can be small for want of keys.
+  __device__ void expect_mask() {
+    if (Limits::kFollowsDown) wary = greater(wary, 1);
   }
-  rows[0].sum += sums[0], rows[1].sum += sums[1];
-}
+
+  // `rescale(factors)` multiplies what the two rows have accumulated.
+  template <bool kFirst, int kCount, class Rescale>
+  __device__ void step(const float (&scores)[kCount], const float (&to_log2)[2], uint32_t (&weights)[kCount / 8][4],
+                       Rescale rescale) {
+    float sums[2];
+    if (!kFirst && wary == 0) {
+      exponentiate<Element>(scores, to_log2, rows, weights, sums);
+      if (!any(in_doubt(sums[0], rows[0]) | in_doubt(sums[1], rows[1]))) return add(sums);
+      wary = kWarySteps;
+    }
+    wary = greater(wary - 1, 0);
+    move_bases({row_max(scores, 0) * to_log2[0], row_max(scores, 1) * to_log2[1]}, rescale);
+    if (any(rows[0].base == -INFINITY || rows[1].base == -INFINITY)) wary = greater(wary, 1);
+    exponentiate<Element>(scores, to_log2, rows, weights, sums);
+    add(sums);
+  }
+
+ private:
+  __device__ static bool any(bool vote) { return __any_sync(ptx::kAllLanes, vote); }
+  __device__ void add(const float (&sums)[2]) { rows[0].sum += sums[0], rows[1].sum += sums[1]; }
+
+  // If a row is low, so is each of its four threads, and one of them is enough to say so.
+  __device__ static bool in_doubt(float sum, SoftmaxRow row) {
+    const bool low = Limits::may_be_low(sum) & (row.base != INFINITY) & (ptx::lane() % 4 == 0);
+    return Limits::may_be_high(sum) | (Limits::kFollowsDown & low);
+  }
+
+  template <class Rescale>
+  __device__ void move_bases(const float (&largest)[2], Rescale rescale) {
+    const auto leaves = [&](int half) {
+      const float height = largest[half] - rows[half].base;
+      return height > Limits::kHighest || (Limits::kFollowsDown && height < Limits::kLowest && height > -INFINITY);
+    };
+    if (!any(leaves(0) || leaves(1))) return;
+    float factors[2];
+    bool surprised = false;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      SoftmaxRow& row = rows[half];
+      float base = largest[half] - Limits::kTarget;
+      if constexpr (Limits::kFollowsDown) {
+        const float floor = row.base + __log2f(quad_sum(row.sum)) - Limits::kLargestSum;
+        if (base < row.base) base = fminf(row.base, fmaxf(base, floor));
+      }
+      const bool moves = leaves(half);
+      surprised |= moves && row.base != -INFINITY;
+      factors[half] = moves ? fast_exp2(row.base - base) : 1.0f;
+      row = {moves ? base : row.base, row.sum * factors[half]};
+    }
+    if (any(surprised)) wary = kWarySteps;
+    rescale(factors);
+  }
+};
 
 }  // namespace fastbackend::attention

@@ -50,5 +50,6 @@ class Builder:
             query_start = self._extend_start[: requests + 1]
             torch.cumsum(batch.extend_seq_lens, 0, dtype=torch.int32, out=query_start[1:])
         seq_lens = self._seq_lens[:requests].copy_(batch.seq_lens)
-        plan_step(self._plans, query_start, seq_lens, int(tokens))
-        return Metadata(int(tokens), int(longest), query_start, seq_lens, self._block_table[:requests], self._plans)
+        block_table = self._block_table[:requests]
+        plan_step(self._plans, query_start, seq_lens, block_table, self._page_size, int(tokens))
+        return Metadata(int(tokens), int(longest), query_start, seq_lens, block_table, self._plans)

@@ -51,12 +51,16 @@ class Builder(AttentionMetadataBuilder):
             block_table=batch.block_table_tensor[: batch.num_reqs],
             plans=self._plans,
         )
-        _plan(metadata)
+        self._plan(metadata)
         return metadata
 
     def update_draft_decode_metadata(self, metadata: Metadata) -> None:
         """A drafter has advanced `seq_lens` in place. This may be captured in its CUDA graph."""
-        _plan(metadata)
+        self._plan(metadata)
+
+    def _plan(self, step: Metadata) -> None:
+        pages = step.block_table, self.kv_cache_spec.block_size
+        plan_step(step.plans, step.query_start, step.seq_lens, *pages, step.num_tokens, step.causal)
 
     @cached_property
     def _plans(self) -> Plans:
@@ -68,7 +72,3 @@ class Builder(AttentionMetadataBuilder):
         tokens = config.scheduler_config.max_num_batched_tokens + requests * config.num_speculative_tokens
         shapes = [config.compilation_config.static_forward_context[name].impl.shape for name in self.layer_names]
         return empty_plans(shapes, max(tokens, padded), max(requests, padded), self.device)
-
-
-def _plan(step: Metadata) -> None:
-    plan_step(step.plans, step.query_start, step.seq_lens, step.num_tokens, step.causal)

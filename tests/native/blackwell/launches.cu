@@ -4,6 +4,8 @@
 #include <cstring>
 
 #include "attention/attention.cu"
+#include "attention/plan/items.h"
+#include "attention/plan/planner.h"
 #include "attention/sm100/kernel.cuh"
 #include "gemm/gemm.cu"
 #include "gemm/sm100/kernel.cuh"
@@ -70,15 +72,16 @@ struct OneThread {
   }
 
   FB_ANYWHERE void add(uint32_t& total, uint32_t value) const { total += value; }
+  FB_ANYWHERE uint32_t take(uint32_t& total, uint32_t value) const { return (total += value) - value; }
   FB_ANYWHERE void raise(uint32_t& most, uint32_t value) const { most = greater(most, value); }
   FB_ANYWHERE void lower(uint32_t& least, uint32_t value) const { least = lesser(least, value); }
 };
 
-// `tensors` are q, k_cache, v_cache, block_table, out, lse, sinks, work and scratch. Plans into `list`, and returns
-// its bytes up to the end of the last item.
+// `tensors` are q, k_cache, v_cache, block_table, out, lse, sinks, work and scratch. Plans into `work`, and returns
+// the bytes of its wide list up to the end of the last item.
 extern "C" int record_attention(Launch* launch, void* const* tensors, int sms, int requests, const int* query_start,
                                 const int* seq_lens, int heads, int size, int page, int columns, int window,
-                                int scratch_floats, void* list) {
+                                int scratch_floats, void* work, int work_bytes) {
   using namespace attention;
   recording = launch, launch->params_bytes = sizeof(Params);
   const int tokens = query_start[requests];
@@ -104,9 +107,10 @@ extern "C" int record_attention(Launch* launch, void* const* tensors, int sms, i
        .memory = memory},
       {sms});
 
-  memory.work = list;
-  const Batch batch = make_batch(geometry, query_start, seq_lens, memory, kWide, sms);
+  memory.work = work, memory.work_bytes = work_bytes;
+  const Batch batch = Batch::make(geometry, {query_start, seq_lens}, memory, kWide, sms);
   PlannerState state;
   Planner(batch, state).run(OneThread{});
-  return sizeof(WorkList) + batch.list->count * sizeof(Item);
+  ItemWriter(batch).run(OneThread{}, 1);
+  return sizeof(WorkList) + batch.list->header.count * sizeof(Item);
 }

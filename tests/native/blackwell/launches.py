@@ -85,10 +85,11 @@ def attention(recorder, q_lens, kv_lens, size, sms=1, heads=4, page=64, window=0
     launch, names = Launch(), ["q", "k", "v", "block_table", "out", "lse", "sinks", "work", "scratch"]
     columns = -(-max(kv_lens) // page)
     starts, lengths = np.array([0, *accumulate(q_lens)], np.int32), np.array(kv_lens, np.int32)
-    work = np.zeros(1 << 16, np.uint32)
+    work = np.zeros(1 << 18, np.uint32)
     used = recorder.record_attention(
         ctypes.byref(launch), addresses(names), sms, len(q_lens), starts.ctypes, lengths.ctypes, heads, size, page,
-        columns, window, 8 * 256 * (size + 1), work.ctypes,
+        columns, window, 8 * 256 * (size + 1), work.ctypes, work.nbytes,
     )  # fmt: skip
+    work = work[len(work) // 2 :]
     table = list(reversed(range(len(q_lens) * columns)))
     return describe(launch, names, {"work": work[: used // 4].tolist(), "block_table": table}), work[0]

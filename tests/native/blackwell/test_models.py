@@ -45,7 +45,7 @@ BUGS = {
     "the peer's bytes are not waited for": ("gemm", "STAGES)], 2)", "STAGES)], 1)", RACE),
     "a request follows a refusal": ("tickets", ":: answer != PAST_END -> break", ":: answer == ITEM -> break", RACE),
     "the answers' parity is stuck": ("tickets", "answers = !answers;", "", RACE),
-    "the loader is never hungry": ("tickets", "-> arrive(hungry)", "-> skip", HANG),
+    "the loader never wants an item": ("tickets", "-> arrive(wants_item)", "-> skip", HANG),
     "PV does not wait for the rescale": ("attention", "expect(early_ready[1], 2);", "", RACE),
     "PV does not wait for the last weights": ("attention", "wait(late_ready[half], parity[half]);", "", RACE),
     "the output is read early": ("attention", "wait(output_ready[half], outputs[half]);", "", RACE),

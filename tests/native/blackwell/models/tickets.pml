@@ -1,4 +1,4 @@
-/* How items reach the roles of csrc/attention/sm100/kernel.cuh: launch control, the item ring, `hungry` and Q.
+/* How items reach the roles of csrc/attention/sm100/kernel.cuh: launch control, the item ring, `wants_item` and Q.
    The hardware answers each request, at any time, with an item, a block past the end or a refusal. The CTA's own block
    may be past the end too, and there is no limit to the number of items. */
 #include "barrier.pml"
@@ -7,7 +7,7 @@
 
 mtype = { FREE, LOADING, FULL, ITEM, PAST_END, REFUSED, LOAD_CACHE, MULTIPLY, OTHER }
 
-Barrier item_full[SLOTS], item_empty[SLOTS], hungry, answered, q_full, q_empty;
+Barrier item_full[SLOTS], item_empty[SLOTS], wants_item, answered, q_full, q_empty;
 mtype items[SLOTS], answer = ITEM, q = FREE;
 byte readers[SLOTS];
 bool asked, refused;
@@ -37,7 +37,7 @@ proctype Schedule() {
        advance(at, SLOTS);
        if :: answer == REFUSED -> break :: else fi;
        wait(q_empty, !lap); arrive_expecting(q_full, 1); change(q, FREE, LOADING);
-       wait(hungry, lap); lap = !lap;
+       wait(wants_item, lap); lap = !lap;
        cancel()
     od
   }
@@ -52,7 +52,7 @@ proctype Reader(mtype role) {
        assert(readers[slot(at, SLOTS)] > 0);
        if :: items[slot(at, SLOTS)] == REFUSED -> break :: else fi;
        if
-       :: role == LOAD_CACHE -> arrive(hungry)
+       :: role == LOAD_CACHE -> arrive(wants_item)
        :: role == MULTIPLY -> wait(q_full, lap); lap = !lap; change(q, FULL, FREE); arrive(q_empty)
        :: else
        fi;
