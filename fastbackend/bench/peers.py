@@ -39,7 +39,8 @@ def fa3(batch: Batch) -> Contender:
     def call(index: int) -> Tensor:
         flash_attn_varlen_func(
             q, batch.k_caches[index], batch.v_caches[index], seqused_k=batch.seq_lens, out=out,
-            block_table=batch.block_table, scheduler_metadata=metadata, fa_version=3, **shared,
+            block_table=batch.block_table, scheduler_metadata=metadata, fa_version=3, softcap=case.softcap or 0.0,
+            **shared,
         )  # fmt: skip
         return out
 
@@ -47,14 +48,14 @@ def fa3(batch: Batch) -> Contender:
     return Contender(call, gpu_plan=plan, tolerance=0.2 if case.fp8 else TOLERANCE)
 
 
-def _refuse_fp8(batch: Batch) -> None:
-    if batch.case.fp8:
-        raise ValueError("is measured only on a bf16 cache")
+def _refuse_options(batch: Batch) -> None:
+    if batch.case.fp8 or batch.case.softcap:
+        raise ValueError("is measured only on a bf16 cache, with no soft cap")
 
 
 def cudnn(batch: Batch) -> Contender:
     """Dense attention, on copies of the caches gathered beforehand."""
-    _refuse_fp8(batch)
+    _refuse_options(batch)
     lengths = set(zip(batch.case.queries, batch.case.keys, strict=True))
     if len(lengths) > 1:
         raise ValueError("dense attention needs requests of one length")
@@ -78,7 +79,7 @@ def cudnn(batch: Batch) -> Contender:
 def flashinfer(batch: Batch) -> Contender:
     from flashinfer import BatchDecodeWithPagedKVCacheWrapper, BatchPrefillWithPagedKVCacheWrapper
 
-    _refuse_fp8(batch)
+    _refuse_options(batch)
     case, out = batch.case, torch.empty_like(batch.q)
     workspace = batch.q.new_zeros(512 << 20, dtype=torch.uint8)
     page_start = torch.tensor([0, *accumulate(batch.page_counts)], dtype=torch.int32)

@@ -40,7 +40,8 @@ def add_parser(subparsers: Any) -> None:
     attention = kernels.add_parser("attention", parents=[shared], help="against FA3, cuDNN and FlashInfer")
     attention.add_argument(
         "--cases", nargs="+", default=list(GROUPS), metavar="CASE",
-        help="decode, prefill, or terms REQUESTSxQUERIES/KEYS joined by + (default: decode prefill)",
+        help="decode, prefill, shared, split, sharp, or terms REQUESTSxQUERIES/KEYS joined by + "
+        "(default: decode prefill)",
     )  # fmt: skip
     attention.add_argument(
         "--peers", nargs="*", choices=list(PEERS),
