@@ -47,7 +47,7 @@ class AttentionPlan:
                 f"and the counts of tokens ({max_tokens}) and requests ({max_requests}) at least 0"
             )
         # Loose bounds that hold for every tile shape; the library checks them against the exact need.
-        items = max_tokens * num_heads // 32 + (max_requests + 1) * (num_heads + 4) + 16384
+        items = max_tokens * num_heads // 32 + (max_requests + 1) * (num_heads + 6) + 16384
         rows = min(max(_PARTIAL_ROWS, 3 * max_requests * num_heads), _MOST_PARTIAL_ROWS)
         return cls(
             work=torch.empty(32 * items, dtype=torch.int32, device=device),

@@ -250,3 +250,12 @@ def test_a_graph_stays_inside_its_tensors_under_a_larger_plan(later, hint):
     large.plan(out=plan)
     graph.replay()
     assert_same_bits(room[8:], poison(room[8:].clone()), "memory past out")
+
+
+def test_soft_cap_moves_no_weight_by_more_than_its_rounding(device):
+    """With one key, the log-sum-exp is the capped logit."""
+    q = torch.zeros(1, 4096, 1, 64, dtype=torch.float16, device=device)
+    q[0, :, 0, 0] = torch.linspace(-300, 300, 4096)
+    key = torch.ones_like(q[:, :1])
+    _, lse = fastbackend.attention(q, key, key, causal=False, scale=1.0, softcap=50.0, return_lse=True)
+    assert (lse - 50 * (q[..., 0].double() / 50).tanh()).abs().max() < 2**-9
