@@ -3,7 +3,7 @@
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venvs=$root/.venvs
 oldest_vllm=0.26.0
-newest_vllm=0.35.0
+newest_vllm=0.36.0
 sglang_versions=(0.5.17 1.0.1)
 
 uv() {
