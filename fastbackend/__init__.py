@@ -10,6 +10,8 @@ from fastbackend.ops.plan import AttentionPlan, plan_attention
 from fastbackend.ops.quantize import Quantized, quantize, quantized_rms_norm
 from fastbackend.ops.scaled_linear import scaled_gated_linear, scaled_linear
 
+__version__ = "0.1.0"
+
 __all__ = [
     "AttentionPlan",
     "Quantized",
