@@ -31,6 +31,7 @@ class Case(NamedTuple):
     leaves: tuple = ()
     all_ours: bool = True  # no stock GEMM or attention may run
     fp8: bool = False
+    factor: float = 1.5  # our error against that of Transformers at the same precision
 
 
 def _random(name):
@@ -38,7 +39,8 @@ def _random(name):
 
 
 def _fp8(write, **settings):
-    return Case(write, **{"takes": (*_FUSED, "FP8 linear", "RMSNorm+quantize"), "fp8": True} | settings)
+    """Transformers' stand-in for FP8 has the finest scales and no FP8 cache, hence the factor."""
+    return Case(write, **{"takes": (*_FUSED, "FP8 linear", "RMSNorm+quantize"), "fp8": True, "factor": 2.0} | settings)
 
 
 _EAGER = {"enforce_eager": True}
@@ -79,6 +81,7 @@ _CASES = {
         scenarios=_SHORT,
         takes=_BUT_NORMS,
         leaves=("recurrent mixer x1",),
+        factor=3.0,  # Transformers runs the recurrence in fp32, and vLLM in bf16.
         all_ours=False,
     ),
     "draft-model": Case(write_draft_model, scenarios=(scenarios.drafted_decode,), takes=(*_FUSED, "attention x4")),

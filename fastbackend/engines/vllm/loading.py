@@ -24,10 +24,11 @@ from fastbackend.engines.vllm import give_up_slots, logger
 
 _MODULES = {"attention": "selection", "linear": "linear", "fusion": "fusion"}
 _SELECTOR = "vllm.v1.attention.selector:_cached_get_attn_backend"
+# Never imported. With their modules, scripts/check-release finds them.
 _UNSERVED = {
-    "experts": ["RoutedExperts"],
-    "recurrent mixer": ["MambaBase"],
-    "vision attention": ["MMEncoderAttention"],
+    "experts": "vllm.model_executor.layers.fused_moe.routed_experts:RoutedExperts",
+    "recurrent mixer": "vllm.model_executor.layers.mamba.abstract:MambaBase",
+    "vision attention": "vllm.model_executor.layers.attention.mm_encoder_attention:MMEncoderAttention",
 }
 
 Objections = dict[str, str | None]
@@ -73,7 +74,7 @@ def _load_model(
     for name, part in parts.items():
         with guarded(name, report):
             part.take(modules, config, objections[name], report)
-    report.count_unserved(modules, _UNSERVED)
+    report.count_unserved(modules, {kind: [path.partition(":")[2]] for kind, path in _UNSERVED.items()})
     if worker.rank == 0:
         logger.info("%s", report)
 
