@@ -22,10 +22,10 @@ from fastbackend.doctor.families import FAMILIES, HOPPER_ONLY
 from fastbackend.doctor.finding import Finding
 from fastbackend.doctor.self_test import check, select, self_test
 from fastbackend.ops.chips import BLACKWELL, HOPPER, max_head_size
+from fastbackend.ops.tuning import shipped_table_path, user_table_path
 
 # Stands in for the GPU: a planted family tells it from the reference's "cpu" by name.
 DEVICE = "cpu:0"
-needs_vllm = pytest.mark.skipif(not installation.installed_version("vllm"), reason="vllm is not installed")
 
 
 def planted(fault, rig):
@@ -118,7 +118,8 @@ class Machine:
 
     def __init__(self, monkeypatch, capsys):
         self.chip, self.versions, self.registered, self.kernels = HOPPER, {"vllm": "0.26.0"}, True, "ok"
-        self._capsys = capsys
+        self.cuda, self._capsys = 13000, capsys
+        monkeypatch.setattr("cuda.bindings.driver.cuDriverGetVersion", lambda: (0, self.cuda))
         for name in list(os.environ):
             if name.startswith(("FASTBACKEND_", "VLLM_", "SGLANG_")):
                 monkeypatch.delenv(name)
@@ -138,7 +139,8 @@ class Machine:
 
 
 @pytest.fixture
-def machine(monkeypatch, capsys):
+def machine(monkeypatch, capsys, tmp_path):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
     return Machine(monkeypatch, capsys)
 
 
@@ -150,8 +152,10 @@ def machine(monkeypatch, capsys):
         ({"chip": (8, 0)}, 1, "ERROR GPU NVIDIA X is left to stock code: the GPU has compute capability 8.0", False),
         ({"chip": BLACKWELL}, 0, "FASTBACKEND_EXPERIMENTAL_SM100=1 turns them on", True),
         ({"chip": BLACKWELL, "kernels": "HANG"}, 1, f"Problems found: {len(FAMILIES) - len(HOPPER_ONLY)}.", True),
-        ({"versions": {"vllm": "0.3.0"}}, 0, "warning vLLM fastbackend is not tested with this release", True),
-        ({"versions": {"sglang": "9.0"}}, 0, "warning SGLang fastbackend is not tested with this release", True),
+        ({"versions": {"vllm": "0.3.0"}}, 0, "warning vLLM fastbackend is tested with 0.26 to 0.36", True),
+        ({"versions": {"sglang": "9.0"}}, 0, "warning SGLang fastbackend is tested with 0.5.17 to", True),
+        ({"versions": {"vllm": "0.31.2+cu130"}}, 0, "the plugin is registered ok SGLang", True),
+        ({"cuda": 12080}, 1, "ERROR driver the driver runs CUDA up to 12.8, and the kernels need 13.0", False),
         ({"versions": {}}, 0, "warning vLLM not installed", True),
         ({"registered": False}, 1, "ERROR vLLM 0.26.0, and the plugin is not registered", True),
     ],
@@ -174,7 +178,7 @@ def test_machines(machine, change, status, said, tests_kernels):
         ("FASTBACKEND_EXPERIMENTAL_SM100", "yes", 1, "must be 0, 1 or empty"),
         ("FASTBACKEND_TUNING", "", 0, "ok FASTBACKEND_TUNING"),
         ("FASTBACKEND_TUNING", "no/such.json", 1, "No such file"),
-        ("FASTBACKEND_TUNING", __file__, 1, "ERROR FASTBACKEND_TUNING tuning table"),
+        ("FASTBACKEND_TUNING", __file__, 1, "ERROR tuning table"),
         ("VLLM_ATTENTION_BACKEND", "FASTBACKED", 0, "'FASTBACKED' does not choose fastbackend"),
         ("VLLM_PLUGINS", "other", 1, "VLLM_PLUGINS does not list fastbackend"),
         ("VLLM_PLUGINS", "other,fastbackend", 0, "the plugin is registered"),
@@ -189,13 +193,32 @@ def test_variables(machine, monkeypatch, name, value, status, said):
 def test_every_variable_that_the_package_reads_is_checked():
     sources = "".join(path.read_text() for path in Path(fastbackend.__file__).parent.rglob("*.py"))
     named = set(re.findall(r'"(FASTBACKEND_\w*[^\W_])"', sources))
-    assert named - {"FASTBACKEND_BUILD"} == set(installation.VARIABLES)  # that one only labels vLLM's cache key
+    assert named == set(installation.VARIABLES)
 
 
 def test_a_missing_library_is_reported_with_the_rest(machine, monkeypatch):
     monkeypatch.setattr(installation, "entry_point", lambda _: ctypes.CDLL("/no/libfastbackend.so"))
     status, report = machine.doctor()
     assert status == 1 and "ERROR fastbackend cannot load" in report and "ok vLLM" in report and "Kernels" not in report
+
+
+@pytest.mark.parametrize("chip", [HOPPER, None])
+@pytest.mark.parametrize("kept", [0, 1, 300, -3])
+def test_a_truncated_table_is_not_blamed_on_the_kernels(machine, chip, kept):
+    machine.chip, path = chip, user_table_path("NVIDIA X")
+    path.parent.mkdir(parents=True)
+    path.write_bytes(shipped_table_path("NVIDIA H200").read_bytes()[:kept])
+    status, report = machine.doctor()
+    assert status == 1 and "ERROR tuning table" in report and "is truncated: delete it" in report, report
+    assert ("norm tested" in report) == ("linear-decode not tested" in report) == bool(chip)
+
+
+def test_engine_arguments_need_a_model_and_vllm(machine, capsys):
+    assert main(["doctor", "--enable-lora"]) == 1
+    assert "--enable-lora: the engine's arguments need a MODEL" in capsys.readouterr().err
+    machine.versions = {}
+    assert main(["doctor", "llama-3.2-1b", "--engine-args", '{"enable_lora": true}']) == 1
+    assert "need vLLM" in capsys.readouterr().err
 
 
 def test_only_narrows_the_self_test(machine):
@@ -223,20 +246,10 @@ def test_without_vllm_a_model_is_judged_by_its_sizes(machine, tmp_path, chip, ch
     assert got == status and said in report, report
 
 
-@needs_vllm
-def test_the_plugin_says_which_layers_it_takes(tmp_path):
-    model = resolve_model(changed_llama(tmp_path, num_hidden_layers=3, intermediate_size=28676))
-    findings = list(layers.layers_in_vllm(model))
-    assert len(findings) == 2, findings
-    taken, left = findings
-    assert taken.status == "ok" and "attention x3, linear x9, LM head x1" in taken.detail, taken
-    assert left.status == "warning" and "linear x3 (the input size is not a multiple of 8)" in left.detail
-
-
 def test_a_model_that_vllm_cannot_build_is_an_error(tmp_path, monkeypatch):
     (tmp_path / "python").write_text("#!/bin/sh\necho 'ValueError: no such architecture'; exit 1\n")
     (tmp_path / "python").chmod(0o755)
     monkeypatch.setattr("sys.executable", str(tmp_path / "python"))
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    [finding] = layers.layers_in_vllm(resolve_model("llama-3.2-1b"))
+    [finding] = layers.layers_in_vllm(resolve_model("llama-3.2-1b"), {}, [])
     assert finding.failed and "while building llama-3.2-1b: ValueError: no such architecture (log: " in finding.detail

@@ -13,7 +13,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
     for command in (doctor, bench, tune, compare):
         command.add_parser(subparsers)
-    args = parser.parse_args(argv)
+    args, others = parser.parse_known_args(argv)
+    if others and "engine_flags" not in args:
+        parser.error(f"unrecognized arguments: {' '.join(others)}")
+    args.engine_flags = others
     try:
         return args.run(args) or 0
     except (ValueError, OSError, RuntimeError) as error:

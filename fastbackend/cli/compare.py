@@ -1,7 +1,6 @@
 """`fastbackend compare MODEL`: a stock engine against the same engine with fastbackend."""
 
 import argparse
-import json
 import math
 import tempfile
 from contextlib import suppress
@@ -13,7 +12,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TimeElapsedColumn
 
 from fastbackend.bench.models import resolve_model, shape_names
-from fastbackend.cli.common import output_file, positive, require_gpu, stdout
+from fastbackend.cli.common import json_object, output_file, positive, require_gpu, stdout
 from fastbackend.compare.comparison import Comparison, Settings
 from fastbackend.compare.engine import OURS, PARTS, STOCK
 from fastbackend.compare.report import print_report, write_chart
@@ -28,16 +27,6 @@ def _above_zero(text: str) -> float:
         if 0 < float(text) < math.inf:
             return float(text)
     raise argparse.ArgumentTypeError(f"must be a number above 0, got {text!r}")
-
-
-def _json_object(text: str) -> dict[str, Any]:
-    try:
-        value = json.loads(text)
-    except json.JSONDecodeError as error:
-        raise argparse.ArgumentTypeError(f"is not JSON: {error}") from error
-    if not isinstance(value, dict):
-        raise argparse.ArgumentTypeError(f"must be a JSON object, got {text}")
-    return value
 
 
 def add_parser(subparsers: Any) -> None:
@@ -65,7 +54,7 @@ def add_parser(subparsers: Any) -> None:
         help="fix the KV cache and start the engines side by side (default: one after another, at their own size)",
     )
     add("--together", type=positive, metavar="N", help="with --kv-cache-gib: engines at a time (default: all)")
-    add("--engine-args", type=_json_object, default={}, metavar="JSON", help="more arguments for the engine")
+    add("--engine-args", type=json_object, default={}, metavar="JSON", help="more arguments for the engine")
     add("--json", type=output_file, metavar="FILE", help="write the results, and keep them current during the run")
     add("--chart", type=output_file, metavar="FILE", help=f"draw the speed-ups ({', '.join(_CHART_SUFFIXES)})")
     add("--profile", **names, default=[], help="write a kernel table and timeline of these workloads for each engine")

@@ -138,4 +138,5 @@ FAMILIES: dict[str, Family] = {
     "fp8-linear": _scaled_linear,
     "fp8-cache": _e4m3_cache,
 }
+TUNED = ("linear-decode", "linear-prefill", "linear-gated", "fp8-linear")  # they read the tuning table
 HOPPER_ONLY = ("fp8-linear", "fp8-cache")

@@ -1,13 +1,13 @@
 """What is installed, and how it is set up. Nothing here imports an engine or launches a kernel."""
 
 import os
-import subprocess
+import re
 from collections.abc import Callable, Iterator
 from importlib import metadata
-from pathlib import Path
 
 import torch
 
+from fastbackend import __version__
 from fastbackend.bench.measure import one_line
 from fastbackend.doctor.finding import Finding
 from fastbackend.engines.parts import DISABLE, disabled_parts
@@ -15,20 +15,24 @@ from fastbackend.engines.support import (
     ENGINE_NAMES,
     EXPERIMENTAL_SM100,
     chip_objection,
+    driver_cuda_version,
+    driver_objection,
     experimental_sm100,
-    version_warning,
 )
 from fastbackend.ops.chips import max_head_size
 from fastbackend.ops.library import entry_point, library_path
-from fastbackend.ops.tuning import load_table
+from fastbackend.ops.tuning import load_table, user_table_path
 
 # Each engine's group of entry points, and the variable that narrows it to a list of plugins.
 _PLUGINS = {"vllm": ("vllm.general_plugins", "VLLM_PLUGINS"), "sglang": ("sglang.srt.plugins", "SGLANG_PLUGINS")}
+# The first and the last release that the tests cover.
+_TESTED = {"vllm": ("0.26", "0.36"), "sglang": ("0.5.17", "1.0.1")}
 
 
 def _check_tuning() -> None:
+    """That the file is there. `tuning_tables` reads it."""
     if path := os.environ["FASTBACKEND_TUNING"]:
-        load_table(Path(os.path.expanduser(path)))
+        os.stat(os.path.expanduser(path))
 
 
 # Each reads its variable as serving does, and raises if the value is bad.
@@ -56,18 +60,15 @@ def library() -> Finding:
         entry_point("gemm")
     except (OSError, RuntimeError) as error:
         return Finding("ERROR", "fastbackend", f"cannot load {library_path()}: {one_line(error)}")
-    version = installed_version("fastbackend") or "not installed"
-    return Finding("ok", "fastbackend", f"{version}, in {library_path().parent}, with torch {torch.__version__}")
+    return Finding("ok", "fastbackend", f"{__version__}, in {library_path().parent}, with torch {torch.__version__}")
 
 
 def driver() -> Finding:
-    # Not through CUDA, which does not start on a driver that is too old.
-    command = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
-    try:
-        versions = subprocess.run(command, capture_output=True, text=True, check=True, timeout=20).stdout
-    except (OSError, subprocess.SubprocessError) as error:
-        return Finding("warning", "driver", f"unknown: {one_line(error)}")
-    return Finding("ok", "driver", versions.partition("\n")[0])
+    if objection := driver_objection():
+        return Finding("ERROR", "driver", objection)
+    if (version := driver_cuda_version()) is None:
+        return Finding("warning", "driver", "no NVIDIA driver is installed")
+    return Finding("ok", "driver", f"runs CUDA up to {version[0]}.{version[1]}")
 
 
 def gpu() -> Finding:
@@ -106,8 +107,35 @@ def engines() -> Iterator[Finding]:
             yield Finding("ERROR", name, f"{versions[engine]}, and the plugin is not registered. {problem}")
         else:
             yield Finding("ok", name, f"{versions[engine]}, and the plugin is registered")
-        if warning := version_warning(engine, versions[engine]):
-            yield Finding("warning", name, warning)
+        first, last = _TESTED[engine]
+        if not _numbers(first) <= _numbers(versions[engine])[: len(_numbers(last))] <= _numbers(last):
+            detail = f"fastbackend is tested with {first} to {last}. A part that cannot attach is left to stock code"
+            yield Finding("warning", name, detail)
+
+
+def _numbers(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)]
+
+
+def tuning_tables() -> Iterator[Finding]:
+    """The user's table for this GPU, or without one all that serving could read."""
+    path = user_table_path(torch.cuda.get_device_name() if capability() else "any")
+    paths = [path] if capability() or os.environ.get("FASTBACKEND_TUNING") else sorted(path.parent.glob("*.json"))
+    for path in filter(os.path.isfile, paths):
+        try:
+            table = load_table(path)
+        except OSError as error:
+            yield Finding("ERROR", "tuning table", one_line(error))
+        except ValueError as error:
+            text = path.read_bytes().strip()
+            cut = not text or (text.startswith(b"{") and text.count(b"{") > text.count(b"}"))
+            detail = f"{path} is truncated: delete it, and run fastbackend tune again" if cut else one_line(error)
+            yield Finding("ERROR", "tuning table", detail)
+        else:
+            if capability() and table.gpu != torch.cuda.get_device_name():
+                yield Finding("warning", "tuning table", f"{path} is ignored, since it is for {table.gpu}")
+            else:
+                yield Finding("ok", "tuning table", f"{path}, with {len(table.entries)} shapes")
 
 
 def variables() -> Iterator[Finding]:

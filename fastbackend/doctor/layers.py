@@ -1,13 +1,15 @@
 """Which layers of a model the plugins take."""
 
+import json
 import re
 import shutil
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 from tempfile import mkdtemp
+from typing import Any
 
 import torch
 
@@ -26,31 +28,37 @@ _START_UP_LINE = re.compile(r"fastbackend took: (.*)\. Left to stock: (.*)\.\n")
 _TIMEOUT = 300
 
 
-def _dry_run(model: Model) -> tuple[str, str]:
-    """What is taken and what is left. After a failure, the log stays on disk."""
+def _dry_run(model: Model, settings: Mapping[str, Any], flags: Sequence[str]) -> str:
+    """vLLM's log, up to the start-up line. After a failure, it stays on disk."""
     folder = Path(mkdtemp(prefix="fastbackend-doctor-"))
     log = folder / "vllm.log"
-    command = [sys.executable, "-m", f"{__package__}.vllm_dry_run", model.location, str(folder / "store")]
+    # A multimodal model needs its tokenizer, and a shape has none.
+    has_tokenizer = not model.folder or any(model.folder.glob("tokenizer*"))
+    settings = {"model": model.location} | ({} if has_tokenizer else {"skip_tokenizer_init": True}) | dict(settings)
+    command = [sys.executable, "-m", f"{__package__}.vllm_dry_run", str(folder / "store"), json.dumps(settings), *flags]
 
-    def lines() -> list[tuple[str, str]]:
-        return _START_UP_LINE.findall(log.read_text(errors="replace"))
+    def ended() -> bool:
+        return bool(_START_UP_LINE.search(log.read_text(errors="replace")))
 
     with closing(Child(command, variant_environment(OURS), log)) as child:
-        child.wait_until(lambda: bool(lines()), time.monotonic() + _TIMEOUT, f"building {model.name}")
-    line = lines()[0]
+        child.wait_until(ended, time.monotonic() + _TIMEOUT, f"building {model.name}")
+    text = log.read_text(errors="replace")
     shutil.rmtree(folder)
-    return line
+    return text
 
 
-def layers_in_vllm(model: Model) -> Iterator[Finding]:
+def layers_in_vllm(model: Model, settings: Mapping[str, Any], flags: Sequence[str]) -> Iterator[Finding]:
+    """`settings` are arguments of `vllm.LLM`, and `flags` those of its command line."""
     try:
-        taken, left = _dry_run(model)
+        log = _dry_run(model, settings, flags)
     except ChildError as error:
-        hint = "" if capability() else ". vLLM builds some models, such as quantized ones, only beside a GPU"
-        yield Finding("ERROR", "unknown", f"vLLM {error}{hint}")
+        yield Finding("ERROR", "unknown", f"vLLM {error}")
         return
+    taken, left = _START_UP_LINE.findall(log)[0]
     yield Finding("ERROR" if taken == "nothing" else "ok", "taken", taken)
     yield Finding("ok" if left == "nothing" else "warning", "left to stock", left)
+    if "fastbackend did not build the drafter" in log:
+        yield Finding("warning", "not checked", "the drafter, whose layers the engine's start-up line also counts")
 
 
 def _config_file(model: Model) -> Path:
