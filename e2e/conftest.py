@@ -47,7 +47,7 @@ def _output():
 
 
 def pytest_collection_modifyitems(items):
-    if unknown := CASE_NAMES - {*CASES, SERVER[0]}:
+    if unknown := set(CASE_NAMES) - {*CASES, SERVER[0]}:
         raise pytest.UsageError(f"FASTBACKEND_E2E_CASES has no {', '.join(unknown)}: list server or {', '.join(CASES)}")
     if CASE_NAMES:
         items[:] = [test for test in items if any(case in CASE_NAMES for case, _ in _engines_of(test))]
@@ -73,6 +73,8 @@ def pytest_runtestloop(session):
             if session.shouldfail:
                 raise session.Failed(session.shouldfail)
         time.sleep(0.1)
+    # pytest's loop would take the failures so far for errors of collection, and stop.
+    session.config.option.continue_on_collection_errors = True
 
 
 def pytest_runtest_setup():

@@ -11,7 +11,9 @@ if ENGINE not in ENGINE_NAMES:
     raise ValueError(f"FASTBACKEND_E2E_ENGINE must be {' or '.join(ENGINE_NAMES)}, got {ENGINE!r}")
 SMOLLM2 = os.environ.get("FASTBACKEND_E2E_SMOLLM2", "HuggingFaceTB/SmolLM2-135M-Instruct")
 ENGINE_ARGUMENTS = json.loads(os.environ.get("FASTBACKEND_E2E_ENGINE_ARGS", "{}"))
-CASE_NAMES = set(os.environ.get("FASTBACKEND_E2E_CASES", "").split(",")) - {""}
+CASE_NAMES = list(dict.fromkeys(filter(None, os.environ.get("FASTBACKEND_E2E_CASES", "").split(","))))
+# A few more engines than cores finish sooner than a second round would.
+JOBS = int(os.environ.get("FASTBACKEND_E2E_JOBS", len(os.sched_getaffinity(0)) * 5 // 4))
 OUTPUT = os.environ.get("FASTBACKEND_E2E_OUTPUT")
 TIMEOUT = float(os.environ.get("FASTBACKEND_E2E_TIMEOUT", "600"))
 

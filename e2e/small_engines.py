@@ -1,6 +1,5 @@
 """Runs the server and the small engines in the background, and hands out the results."""
 
-import os
 from collections import defaultdict
 from multiprocessing.pool import ThreadPool
 
@@ -8,6 +7,7 @@ import pytest
 import torch
 from cases import CASES
 from chat_server import serve_and_chat
+from environment import CASE_NAMES, JOBS
 from fp32_reference import load_reference, load_rounded
 from scenarios import run_scenarios
 
@@ -23,14 +23,13 @@ class SmallEngines:
         self._device, self._output = device, output
         self._locations, self._jobs, self._unwritten, self._models = {}, {}, {}, {}
         self._outcomes = defaultdict(dict)
-        # A few more engines than cores finish sooner than a second round would. The pool's threads are daemons, so an
-        # interrupted run exits at once, which ends the engines too.
-        self._pool = ThreadPool(len(os.sched_getaffinity(0)) * 5 // 4)
+        # The pool's threads are daemons, so an interrupted run exits at once, which ends the engines too.
+        self._pool = ThreadPool(JOBS)
         if SERVER in wanted:
             self._jobs[SERVER] = self._pool.apply_async(serve_and_chat, [output])
-        for name, case in CASES.items():
+        for name in filter(CASES.__contains__, CASE_NAMES or CASES):
             if variants := [variant for variant in (OURS, STOCK) if (name, variant) in wanted]:
-                self._start(name, case, variants, checkpoints / name)
+                self._start(name, CASES[name], variants, checkpoints / name)
         self._pool.close()
 
     def _start(self, name, case, variants, folder):

@@ -9,6 +9,7 @@ from fastbackend.compare.trace import graph_replays
 
 
 def test_answers_chat_requests(served):
+    print(served.answers)
     for country, capital in CAPITALS.items():
         assert capital in served.answers[country]
 
