@@ -49,14 +49,13 @@ use_blackwell_tools() {
     )
 }
 
-# install_wheel VERSION
+# install_wheel VENV
 install_wheel() {
-    install_into "vllm-$1" --no-deps --reinstall "$venvs"/wheel/*.whl
+    install_into "$1" --no-deps --reinstall "$venvs"/wheel/*.whl
 }
 
-# install_sglang VERSION: that SGLang for the CPU, the wheel and the test tools, in the venv sglang-VERSION.
+# install_sglang VERSION: that SGLang for the CPU and the test tools, in the venv sglang-VERSION.
 install_sglang() {
     install_into "sglang-$1" "sglang==$1" --excludes "$root/scripts/sglang-excludes.txt" \
         --requirement "$root/pyproject.toml" --extra test
-    install_into "sglang-$1" --no-deps --reinstall "$venvs"/wheel/*.whl
 }
