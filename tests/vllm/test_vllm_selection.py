@@ -28,6 +28,7 @@ from fastbackend.engines.report import Report
 from fastbackend.engines.vllm import register, selection
 from fastbackend.engines.vllm.backend import Backend, Impl
 from fastbackend.engines.vllm.selection import selecting_attention
+from fastbackend.engines.vllm.versions import maps_weights
 from fastbackend.ops import invariance
 
 EVERYTHING = (
@@ -306,6 +307,40 @@ def test_unsupported_attention_layer_alone_goes_to_stock_code(checkpoint, layer,
         assert Attention(prefix="layers.0", **common).attn_backend is Backend
         assert not issubclass(layer(prefix="layers.1", **common | arguments).attn_backend, Backend)
     assert f"attention x1 ({reason}" in str(report)
+
+
+def test_layers_that_no_part_looks_at_are_counted(checkpoint, log_lines, monkeypatch):
+    from transformers import SiglipVisionConfig, SiglipVisionModel
+    from vllm.model_executor.layers.attention import MMEncoderAttention
+    from vllm.model_executor.layers.mamba.abstract import MambaBase
+
+    class OwnAttention(torch.nn.Module):
+        pass
+
+    class LinearAttention(torch.nn.Module, MambaBase):
+        get_state_shape = get_state_dtype = mamba_type = None
+
+    def build(vllm_config):
+        with set_default_torch_dtype(torch.float16), torch.device("meta"):
+            model = initialize_model(vllm_config)
+            model.vision_tower = SiglipVisionModel(SiglipVisionConfig(num_hidden_layers=3, vision_use_head=False))
+            model.encoder = MMEncoderAttention(2, 64)
+        model.own, model.mixer = OwnAttention(), LinearAttention()
+        vllm_config.compilation_config.static_forward_context.update(own=model.own, mixer=model.mixer)
+        return model
+
+    monkeypatch.setattr("vllm_engine.get_model", build)
+    start(checkpoint())
+    assert "took: attention x2," in log_lines[0]
+    assert "Left to stock: attention x1 (the model names its own backend)" in log_lines[0]
+    assert "vision attention x4, recurrent mixer x1 (fastbackend has no kernel for them)" in log_lines[0]
+
+
+def test_an_engine_that_exports_its_weights_shares_them(checkpoint):
+    config = engine_config(checkpoint())
+    assert not maps_weights(config)
+    config.model_share_config = SimpleNamespace(export=True)
+    assert maps_weights(config)
 
 
 def test_variable_passes_the_check_for_unknown_variables(checkpoint, monkeypatch):

@@ -3,6 +3,7 @@
 Each part's module is imported on its own, so that a release which lacks what one needs still gets the others.
 """
 
+import re
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -30,6 +31,7 @@ _UNSERVED = {
     "recurrent mixer": "vllm.model_executor.layers.mamba.abstract:MambaBase",
     "vision attention": "vllm.model_executor.layers.attention.mm_encoder_attention:MMEncoderAttention",
 }
+_TOWER = re.compile(r"vision|visual|image_encoder|\bvit\b")
 
 Objections = dict[str, str | None]
 
@@ -70,13 +72,25 @@ def _load_model(
     models = [worker.get_model()]
     with guarded("drafter", report):
         models += [worker.get_draft_model()] if config.speculative_config else []
-    modules = list(nn.ModuleList(model for model in models if isinstance(model, nn.Module)).modules())
+    everything = nn.ModuleList(model for model in models if isinstance(model, nn.Module))
+    modules = list(everything.modules())
     for name, part in parts.items():
         with guarded(name, report):
             part.take(modules, config, objections[name], report)
-    report.count_unserved(modules, {kind: [path.partition(":")[2]] for kind, path in _UNSERVED.items()})
+    report.count_unserved(modules, _unserved_classes(everything))
     if worker.rank == 0:
         logger.info("%s", report)
+
+
+def _unserved_classes(model: nn.Module) -> dict[str, list[str]]:
+    kinds = {kind: [path.partition(":")[2]] for kind, path in _UNSERVED.items()}
+    # A tower that comes from Transformers, or calls torch's attention itself, has no layer of vLLM's.
+    for path, module in model.named_modules():
+        if _TOWER.search(path) and type(module).__name__.endswith("Attention"):
+            bases = {base.__name__ for part in module.modules() for base in type(part).__mro__}
+            if "AttentionLayerBase" not in bases:  # Those were counted as they were built.
+                kinds["vision attention"].append(type(module).__name__)
+    return kinds
 
 
 def _objections(config: VllmConfig) -> Objections:

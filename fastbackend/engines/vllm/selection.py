@@ -56,18 +56,16 @@ def selecting_attention(config: VllmConfig, objection: str | None, report: Repor
     stock_init, stock_select = Attention.__init__, selector._cached_get_attn_backend
     signature = inspect.signature(stock_init)
     layer_objection: str | None = _SPECIAL
-    counted = False
+    selections = 0
 
     def init(*args: Any, **kwargs: Any) -> None:
-        nonlocal layer_objection, counted
+        nonlocal layer_objection
         layer_objection = objection_of(_layer_objection, signature.bind(*args, **kwargs))
         stock_init(*args, **kwargs)
-        if not counted:
-            report.decide("attention", objection or "the model names its own backend")
-        layer_objection, counted = _SPECIAL, False
+        layer_objection = _SPECIAL
 
     def select(backend: Any, attn_selector_config: Any, *args: Any, **kwargs: Any) -> type:
-        nonlocal counted
+        nonlocal selections
         reason = (
             objection
             or _choice_objection(backend, config)
@@ -75,13 +73,22 @@ def selecting_attention(config: VllmConfig, objection: str | None, report: Repor
             or objection_of(_cache_objection, attn_selector_config)
             or layer_objection
         )
-        counted = True
+        selections += 1
         if report.decide("attention", reason):
             return Backend
         return stock_select(None if is_our_slot(backend) else backend, attn_selector_config, *args, **kwargs)
 
     with replaced(Attention, "__init__", init), replaced(selector, "_cached_get_attn_backend", select):
         yield
+    layers = config.compilation_config.static_forward_context.values()
+    for _ in range(sum(map(_attends, layers)) - selections):
+        report.decide("attention", objection or "the model names its own backend")
+
+
+def _attends(layer: object) -> bool:
+    """Some models bring an attention layer of their own. Experts, mixers and bare caches register in the same place."""
+    names = [base.__name__ for base in type(layer).__mro__]
+    return "MambaBase" not in names and any(name.endswith("Attention") for name in names)
 
 
 def _choice_objection(backend: Any, config: VllmConfig) -> str | None:

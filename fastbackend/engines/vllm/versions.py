@@ -23,6 +23,7 @@ class CacheLayout:
 
 
 def maps_weights(config: VllmConfig) -> bool:
-    """Whether a model's tensors come from another process, named and laid out by stock code there."""
+    """Whether a model's tensors are shared with another process, which names and lays them out as stock code does."""
     loads = config.load_config, getattr(config.speculative_config, "draft_load_config", None)
-    return any(load and load.load_format in ("ipc_cache", "model_share") for load in loads)
+    exported = getattr(getattr(config, "model_share_config", None), "export", False)
+    return exported or any(load and load.load_format in ("ipc_cache", "model_share") for load in loads)
