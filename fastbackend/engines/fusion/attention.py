@@ -115,7 +115,8 @@ class _Trial:
         children = list(module.children())
         self.projections = {child: found for child in children if (found := engine.projection(child))}
         self.norms = {child: found for child in children if (found := engine.norm(child))}
-        self.rope = next(filter(None, map(engine.rope, children)), None)
+        # A module that is given cosines may also own a RoPE, for another platform.
+        self.rope = None if shared_size else next(filter(None, map(engine.rope, children)), None)
         heads, size = engine.heads(core), self.rope.size if self.rope else shared_size
         if heads is None or size is None:
             raise Unfit("RoPE is absent or of another kind")
@@ -136,7 +137,7 @@ class _Trial:
         result = probe.run(self.module.forward, **arguments, **options)
 
         first, out = (step for step in probe.steps if step.what in self.projections)
-        [attended] = probe.calls(self.core)
+        attended = self._attended()
         qkv = next(tensors_in(first.result)).view(TOKENS, -1)
         attention = self._describe(first, out, qkv, parameters, tuple(options), isinstance(result, tuple))
         q, k, v = attention.split(qkv)
@@ -156,11 +157,20 @@ class _Trial:
             and out.kwargs == options
             and returned is next(tensors_in(out.result))
             and ("positions" if self.rope else "position_embeddings") in parameters
+            and not (self.rope and "position_embeddings" in parameters and not probe.calls(self.rope.module))
             and not probe.mutated
         )
         if not fits:
             raise Unfit(_UNKNOWN)
         return attention
+
+    def _attended(self) -> Step:
+        """The call of the core. One that leaves RoPE to the core counts as if the module had done it."""
+        [call] = self.probe.calls(self.core)
+        others = {name: value for name, value in call.kwargs.items() if value is not self.positions}
+        if others.keys() == call.kwargs.keys() or not (self.rope and self.engine.rotates_inside(self.core, self.rope)):
+            return call
+        return call._replace(args=(*map(self._rotate, call.args[:2]), *call.args[2:]), kwargs=others)
 
     def _embeddings(self) -> tuple[Tensor, Tensor]:
         return self.cos.transpose(0, 1), self.sin.transpose(0, 1)

@@ -40,6 +40,16 @@ class Rope:
         return table[self.first_row :] if self.first_row else table
 
 
+def mrope_rows(rope: Any) -> Tensor:
+    """Which of time, height and width each frequency of mRoPE follows."""
+    _, height, width = sections = rope.mrope_section
+    if rope.mrope_interleaved:
+        rows = [i % 3 if i < 3 * (0, height, width)[i % 3] else 0 for i in range(sum(sections))]
+    else:
+        rows = [row for row, count in enumerate(sections) for _ in range(count)]
+    return torch.tensor(rows, dtype=torch.int32, device=rope.cos_sin_cache.device)
+
+
 @dataclass(frozen=True)
 class Projection:
     """A linear layer. An adapter that has FP8 layers overrides the last three methods."""
@@ -127,6 +137,10 @@ class Engine(ABC):
 
     def adopt(self, attention: "Attention") -> None:  # noqa: B027
         """Called once for each attention module that is fused."""
+
+    def rotates_inside(self, core: nn.Module, rope: Rope) -> bool:
+        """Whether the core applies this RoPE to q and k itself, when it is given the positions."""
+        return False
 
     def norms_objection(self) -> str | None:
         """Why the norms of the residual stream must stay the engine's."""

@@ -24,7 +24,8 @@ class Mlp:
     first: Projection  # the rows of gate, then those of up
     down: Projection
     activation: str
-    down_options: tuple[str, ...] = ()  # keywords that the MLP hands on to `down`
+    parameters: tuple[str, ...] = ()  # of the stock `forward`, after its input
+    down_options: tuple[str, ...] = ()  # those that the MLP hands on to `down`
 
     @property
     def kind(self) -> str:
@@ -82,10 +83,13 @@ def match_mlp(module: nn.Module, engine: Engine) -> Mlp:
         result = probe.run(module.forward, x.clone(), **known, **options)
         first, down = (step for step in probe.steps if step.what in projections)
         both, out = (step.result[0] if projections[step.what].returns_pair else step.result for step in (first, down))
-        if same(*first.args, x) and not first.kwargs and down.kwargs == options and result is out:
+        handed = options | {name: value for name, value in known.items() if name in down.kwargs}
+        if same(*first.args, x) and not first.kwargs and down.kwargs == handed and result is out:
             for name in _ACTIVATIONS:
                 if same(*down.args, _gate(name, both)) and not probe.mutated:
-                    return Mlp(module, projections[first.what], projections[down.what], name, tuple(options))
+                    return Mlp(
+                        module, projections[first.what], projections[down.what], name, tuple(names), tuple(handed)
+                    )
     raise Unfit(_UNKNOWN)
 
 
@@ -100,6 +104,7 @@ def _unknown(*args: Any, **kwargs: Any) -> None:
 
 def _forward(module: Any, x: Any, *others: Any, **options: Any) -> Tensor:
     mlp: Mlp = module.fastbackend
-    if options:
+    if others or options:
+        options.update(zip(mlp.parameters, others, strict=False))
         options = {name: options[name] for name in mlp.down_options if options.get(name) is not None}
     return mlp.down.after_kernel(mlp.gate(x), **options)

@@ -4,7 +4,6 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from vllm.config import CompilationMode, VllmConfig
 from vllm.lora.layers import BaseLayerWithLoRA
@@ -29,6 +28,7 @@ from vllm.model_executor.layers.rotary_embedding import (
 from fastbackend import Quantized
 from fastbackend.engines.e4m3 import E4m3Linear
 from fastbackend.engines.fusion import Attention, Engine, Heads, Norm, Projection, Rope, fuse
+from fastbackend.engines.fusion.engine import mrope_rows
 from fastbackend.engines.fusion.probe import is_altered
 from fastbackend.engines.hooks import hook_objection
 from fastbackend.engines.report import Report
@@ -99,16 +99,6 @@ def _layer_objection(layer: Any) -> str | None:
     return None if type(layer.quant_method) is LinearMethod else "the linear layer is stock"
 
 
-def _position_rows(rope: Any) -> Tensor:
-    """Which of time, height and width each frequency of mRoPE follows."""
-    _, height, width = sections = rope.mrope_section
-    if rope.mrope_interleaved:
-        rows = [i % 3 if i < 3 * (0, height, width)[i % 3] else 0 for i in range(sum(sections))]
-    else:
-        rows = [row for row, count in enumerate(sections) for _ in range(count)]
-    return torch.tensor(rows, dtype=torch.int32, device=rope.cos_sin_cache.device)
-
-
 class _Vllm(Engine):
     plain_settings = {"use_fused_qk_norm_rope_gate": False, "use_fused_output_gate": False}  # noqa: RUF012
 
@@ -146,7 +136,7 @@ class _Vllm(Engine):
         if _runs(module, RotaryEmbedding) and module.is_neox_style:
             return Rope(module, module.rotary_dim)
         if _runs(module, MRotaryEmbedding) and module.is_neox_style and len(module.mrope_section or ()) == 3:
-            return Rope(module, module.rotary_dim, position_rows=_position_rows(module))
+            return Rope(module, module.rotary_dim, position_rows=mrope_rows(module))
         return None
 
     def activation(self, module: Any) -> str | None:
