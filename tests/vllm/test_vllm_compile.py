@@ -8,7 +8,6 @@ import pytest
 import torch
 import vllm
 from test_vllm_models import GEMMA4
-from torch._inductor import metrics
 from vllm.compilation.caching import aot_compile_hash_factors
 from vllm.compilation.counter import compilation_counter
 from vllm_engine import assert_matches_transformers, start
@@ -16,7 +15,6 @@ from vllm_engine import assert_matches_transformers, start
 
 def start_compiled(model, **compilation):
     torch._dynamo.reset()
-    metrics.reset()
     # vLLM imports these passes only beside a GPU.
     passes = dict(fuse_rope_kvcache_cat_mla=False, fuse_norm_quant=False, fuse_act_quant=False)
     options = dict(
@@ -26,16 +24,14 @@ def start_compiled(model, **compilation):
 
 
 def assert_only_the_first_piece_computes():
-    """Inductor's one loop is the embedding, with the step's cosines and sines if the model is Transformers'."""
-    assert metrics.generated_kernel_count <= 3
-    sources = [path.read_text() for path in Path(os.environ["TORCHINDUCTOR_CACHE_DIR"]).rglob("*.py")]
-    graphs = [source for source in sources if "torch.ops.fastbackend" in source]
-    assert graphs
-    for source in graphs:
-        launches = re.findall(
-            r"^ +(?:\w+ = )?(torch\.ops\.fastbackend|cpp_fused|triton_\w+\.run)", source, re.MULTILINE
-        )
-        assert set(launches[launches.index("torch.ops.fastbackend") :]) == {"torch.ops.fastbackend"}
+    """Before the first attention come the embedding, and in Transformers' models the step's cosines and sines."""
+    sources = (path.read_text() for path in Path(os.environ["TORCHINDUCTOR_CACHE_DIR"]).rglob("*.py"))
+    graphs = [source.partition("def call(")[2] for source in sources]
+    later = "".join(g.partition("vllm_rope_attention")[2] if "embedding" in g else g for g in graphs)
+    launches = re.findall(
+        r"^ +(?:\w+ = )?(torch\.ops\.\w+|extern_kernels|cpp_fused|triton_|\w+\.copy_)", later, re.MULTILINE
+    )
+    assert set(launches) == {"torch.ops.fastbackend"}
 
 
 @pytest.fixture(autouse=True)

@@ -73,7 +73,23 @@ def scaled_branch(first, second):
     first.forward = MethodType(lambda self, *args, **kwargs: halved(stock(self, *args, **kwargs)), first)
 
 
+class Mixer(torch.nn.Module):
+    """As opaque as experts or a recurrent mixer."""
+
+    def __init__(self, like):
+        super().__init__()
+        self.gain = torch.nn.Parameter(like.data.flip(0))
+
+    def forward(self, hidden_states, **_):
+        return hidden_states * self.gain
+
+
+def mixer_and_experts(first, second):
+    first.self_attn, second.mlp = Mixer(first.input_layernorm.weight), Mixer(second.input_layernorm.weight)
+
+
 CHANGES = [
+    ("qwen3", mixer_and_experts, "add+RMSNorm x5, RoPE+KV write x1, gate/up+SiLU x1. Left to stock: nothing"),
     ("qwen3", hooks_on_leaves, "LM head x1, add+RMSNorm x5. Left"),
     ("qwen3", subclasses, "add+RMSNorm x4, RoPE+KV write x1, gate/up+SiLU x1. Left"),
     ("qwen3", clamps, "add+RMSNorm x5, RoPE+KV write x1, gate/up+SiLU x1. Left"),
@@ -94,6 +110,38 @@ def test_a_changed_model_computes_what_it_does_unfused(checkpoint, log_lines, mo
     assert logged in log_lines[0]
     monkeypatch.setenv("FASTBACKEND_DISABLE", "fusion")
     assert_close(fused, logits_of(start(folder, prepare)), torch.float16)
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_multimodal_rope_reads_each_frequency_from_its_own_row(checkpoint, log_lines, monkeypatch, interleaved):
+    def logits():
+        rope = dict(rope_type="default", rope_theta=50.0, mrope_section=[7, 5, 4], mrope_interleaved=interleaved)
+        worker = start(folder, hf_overrides=dict(rope_parameters=rope))
+        run_stage = worker.run_stage
+        worker.run_stage = lambda ids, time: run_stage(ids, torch.stack((time, time // 3, time % 7)))
+        return logits_of(worker)
+
+    folder = checkpoint("qwen3")
+    fused = logits()
+    assert "RoPE+KV write x2, " in log_lines[0]
+    monkeypatch.setenv("FASTBACKEND_DISABLE", "fusion")
+    assert_close(fused, logits(), torch.float16)
+
+
+def test_a_norm_that_is_given_fp32_runs_stock_code(checkpoint):
+    norm = start(checkpoint("qwen3")).model.model.norm
+    x, residual = torch.randn(2, 3, 128, device=norm.weight.device)
+    torch.testing.assert_close(norm(x.clone(), residual.clone()), RMSNorm.forward(norm, x, residual))
+
+
+def test_norms_are_left_to_the_pass_that_fuses_them_with_the_all_reduce(checkpoint, monkeypatch):
+    monkeypatch.setenv("FASTBACKEND_DISABLE", "fusion")
+    worker, report = start(checkpoint()), Report()
+    compilation = worker.vllm_config.compilation_config
+    compilation.mode, compilation.backend, compilation.pass_config.fuse_allreduce_rms = 3, "inductor", True
+    worker.parallel_config.tensor_parallel_size = 2
+    fusion.take(list(worker.model.modules()), worker.vllm_config, None, report)
+    assert "took: RoPE+KV write x2, gate/up+SiLU x2. Left to stock: add+RMSNorm x5 (vLLM fuses them" in str(report)
 
 
 @pytest.mark.skipif(vllm.__version_tuple__ < (0, 35), reason="Llama is vLLM's own, whose layers keep their forward")

@@ -9,6 +9,8 @@ import vllm
 from random_model import LLAMA3_ROPE
 from vllm_engine import assert_matches_transformers, start
 
+from fastbackend.ops import reference
+
 ALTERNATING = dict(sliding_window=9, layer_types=["sliding_attention", "full_attention"], query_pre_attn_scalar=20)
 ALL_FUSED = "add+RMSNorm x5, RoPE+KV write x2, gate/up+SiLU x2. Left to stock: nothing."
 GEMMA_FUSED = "add+RMSNorm x9, RoPE+KV write x2, gate/up+GELU x2. Left to stock: nothing."
@@ -54,6 +56,26 @@ def test_model_matches_transformers(checkpoint, log_lines, model_type, changes, 
     [line] = log_lines
     assert line.startswith("fastbackend took: attention x2, linear x")
     assert logged in line
+    assert_matches_transformers(worker, checkpoint.reference)
+
+
+@pytest.mark.skipif(vllm.__version_tuple__ < (0, 36) or torch.cuda.is_available(), reason="vLLM's default class")
+def test_the_qwen3_5_that_vllm_builds_on_a_gpu(checkpoint, log_lines, monkeypatch):
+    """Its norms are kernels of its own, which its layers call through another method."""
+    from vllm.model_executor.models.registry import ModelRegistry
+    from vllm.models.qwen3_5.nvidia import model
+
+    def norm(self, x, residual=None):
+        total = x if residual is None else x + residual
+        normed = reference.rms_norm(total, self.weight, self.variance_epsilon, 1.0)
+        return normed if residual is None else (normed, total)
+
+    monkeypatch.setattr(model.Qwen3_5RMSNorm, "forward", norm)
+    monkeypatch.setattr(ModelRegistry, "models", dict(ModelRegistry.models))
+    ModelRegistry.register_model("Qwen3_5OnGpu", model.Qwen3_5ForCausalLM)
+    folder = checkpoint("qwen3_5_text", **QWEN3_5)
+    worker = start(folder, hf_overrides=dict(architectures=["Qwen3_5OnGpu"]))
+    assert "LM head x1, RoPE+KV write x2, gate/up+SiLU x2. Left to stock: nothing" in log_lines[0]
     assert_matches_transformers(worker, checkpoint.reference)
 
 

@@ -89,7 +89,8 @@ class _Tracer:
     def by_layer(self) -> None:
         probe, final = self.probe, norms_in(self.stack, self.engine)
         batch = () if "positions" in parameters_of(self.layers[0]) else (1,)
-        x, residual = self._new(*batch, TOKENS, self.width), None
+        x: Any = self._new(*batch, TOKENS, self.width)
+        residual = None
         for layer in self.layers:
             known = UNUSED | dict(hidden_states=x, residual=residual, positions=torch.arange(TOKENS))
             known |= dict(self.engine.arguments)
@@ -164,10 +165,10 @@ def shared_rotaries(flow: Flow) -> dict[nn.Module, tuple[nn.Module, int]]:
     """Each module that is given `position_embeddings` with equal halves: who made them, and their width."""
     found = {}
     for step in flow.steps:
-        pair = step.kwargs.get("position_embeddings")
+        pair: Any = step.kwargs.get("position_embeddings")
         source = flow.source(pair[0]) if isinstance(pair, tuple) and len(pair) == 2 else None
         if not (source and source.result is pair and isinstance(source.what, nn.Module) and _is_rotary(source.what)):
             continue
-        if all(part.shape[:-1] == (1, TOKENS) and torch.equal(*part.chunk(2, dim=-1)) for part in source.result):
-            found[step.what] = source.what, source.result[0].shape[-1]
+        if all(part.shape[:-1] == (1, TOKENS) and torch.equal(*part.chunk(2, dim=-1)) for part in pair):
+            found[step.what] = source.what, pair[0].shape[-1]
     return found

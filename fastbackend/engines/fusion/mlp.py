@@ -83,10 +83,11 @@ def match_mlp(module: nn.Module, engine: Engine) -> Mlp:
         result = probe.run(module.forward, x.clone(), **known, **options)
         first, down = (step for step in probe.steps if step.what in projections)
         both, out = (step.result[0] if projections[step.what].returns_pair else step.result for step in (first, down))
+        [projected], [gated] = first.args, down.args
         handed = options | {name: value for name, value in known.items() if name in down.kwargs}
-        if same(*first.args, x) and not first.kwargs and down.kwargs == handed and result is out:
+        if same(projected, x) and not first.kwargs and down.kwargs == handed and result is out:
             for name in _ACTIVATIONS:
-                if same(*down.args, _gate(name, both)) and not probe.mutated:
+                if same(gated, _gate(name, both)) and not probe.mutated:
                     return Mlp(
                         module, projections[first.what], projections[down.what], name, tuple(names), tuple(handed)
                     )

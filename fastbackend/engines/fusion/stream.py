@@ -23,8 +23,8 @@ class Stream:
         """`fused` has the first projection of each attention module and MLP that is fused."""
         self.flow, self.engine, self.fused = flow, engine, fused
         width = max((norm.size for norm in norms_in(layers[0], engine)), default=0)
-        found = (norm for owner in (*layers, stack) for norm in norms_in(owner, engine))
-        self.norms: dict[nn.Module, Norm] = {norm.module: norm for norm in found if norm.size == width}
+        norms = (norm for owner in (*layers, stack) for norm in norms_in(owner, engine))
+        self.norms: dict[nn.Module, Norm] = {norm.module: norm for norm in norms if norm.size == width}
         self.readers = {module: reader for module in self.norms if (reader := self._only_reader(module)) is not None}
         for layer in layers:
             self.readers |= engine.readers(layer)
@@ -115,8 +115,10 @@ class Stream:
     def _heir(self, layer: nn.Module, mlp: Branch) -> nn.Module | None:
         """The next layer or the final norm, if it alone reads this layer's output and can do its last add."""
         result = self.flow.layer_calls[layer].result
-        first, *others = self.flow.readers(result) or [None]
-        if first is None or first.what not in self.norms or self.objections[first.what]:
+        if not (readers := self.flow.readers(result)):
+            return None
+        first, *others = readers
+        if first.what not in self.norms or self.objections[first.what]:
             return None
         if first.layer in self.branches:  # Its first add reads the stream too.
             alone = all(step.layer is first.layer for step in others)
