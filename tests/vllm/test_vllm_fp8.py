@@ -57,12 +57,12 @@ def test_checkpoint_matches_transformers(checkpoint, log_lines, name):
     assert_matches_transformers(worker, checkpoint.reference, ROUNDING)
 
 
-@pytest.mark.parametrize(("name", "apart"), [("static", False), ("dynamic", True)])
+@pytest.mark.parametrize(("name", "apart"), [("static", set()), ("fp8 blocks", {384}), ("dynamic", {256, 384})])
 def test_only_scales_that_depend_on_the_whole_row_need_a_launch_of_their_own(checkpoint, monkeypatch, name, apart):
     worker, quantize = start(quantized(checkpoint, *FORMATS[name])), Mock(wraps=e4m3.quantize)
     monkeypatch.setattr(e4m3, "quantize", quantize)
     assert_matches_transformers(worker, checkpoint.reference, ROUNDING)
-    assert quantize.called == apart
+    assert {call.args[0].shape[1] for call in quantize.call_args_list} == apart  # the inputs of O and down
 
 
 def test_fused_attention_keeps_its_biases(checkpoint, log_lines):

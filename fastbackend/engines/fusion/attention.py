@@ -1,15 +1,15 @@
 """An attention module as four launches: QKV, the norms and RoPE with the cache write, attention, and O."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from fastbackend import rope_write_kv
+from fastbackend import Quantized, rope_write_kv
 from fastbackend.engines.fusion.engine import Engine, Heads, Projection, Rope
 from fastbackend.engines.fusion.norm import Norm, shaped
 from fastbackend.engines.fusion.probe import (
@@ -24,10 +24,24 @@ from fastbackend.engines.fusion.probe import (
     same,
     tensors_in,
 )
+from fastbackend.ops.reference import SCALE_BLOCK
 
 _UNKNOWN = "q, k and v get more than RMSNorm and RoPE"
 # What Transformers' attention modules are given when an engine keeps the cache and the mask.
 UNUSED = dict.fromkeys(("attention_mask", "cache", "past_key_values", "cache_position")) | {"use_cache": False}
+
+
+class Output(NamedTuple):
+    """Where `paged_attention` writes. A piecewise graph reads it at a fixed address, so it is allocated before."""
+
+    values: Tensor  # [tokens, heads, D], in e4m3 if it has either kind of scale
+    scale: Tensor | None
+    block_scales: Tensor | None  # [blocks, tokens], which is what `out_block` takes, transposed
+
+    def result(self) -> Tensor | Quantized:
+        rows = self.values.view(self.values.shape[0], -1)
+        scale = self.scale if self.block_scales is None else self.block_scales.t()
+        return rows if scale is None else Quantized(rows, scale)
 
 
 @dataclass(frozen=True)
@@ -83,6 +97,18 @@ class Attention:
                 positions = positions[0]
         rope_write_kv(q, k, v, positions, table, *cache, **options)
 
+    def new_output(self, qkv: Tensor) -> Output:
+        """Rounded for the O projection, unless its scales depend on a whole row or a gate comes first."""
+        tokens, (heads, _, size) = qkv.shape[0], self.heads
+        scale, blocks = None, None
+        if self.out.takes_e4m3 and not self.gated:
+            reader = self.out.operands()
+            scale = reader.input_scale
+            if reader.block and size % SCALE_BLOCK == 0:
+                blocks = qkv.new_empty((heads * size // SCALE_BLOCK, tokens), dtype=torch.float32)
+        dtype = None if scale is None and blocks is None else torch.float8_e4m3fn
+        return Output(qkv.new_empty((tokens, heads, size), dtype=dtype), scale, blocks)
+
     def install(self) -> None:
         self.engine.adopt(self)
         self.module.fastbackend = self
@@ -114,7 +140,7 @@ class _Trial:
         self.module, self.core, self.engine, self.probe = module, core, engine, Probe(engine)
         children = list(module.children())
         self.projections = {child: found for child in children if (found := engine.projection(child))}
-        self.norms = {child: found for child in children if (found := engine.norm(child))}
+        self.norms = {child: norm for child in children if (norm := engine.norm(child))}
         # A module that is given cosines may also own a RoPE, for another platform.
         self.rope = None if shared_size else next(filter(None, map(engine.rope, children)), None)
         heads, size = engine.heads(core), self.rope.size if self.rope else shared_size
@@ -139,7 +165,7 @@ class _Trial:
         first, out = (step for step in probe.steps if step.what in self.projections)
         attended = self._attended()
         qkv = next(tensors_in(first.result)).view(TOKENS, -1)
-        attention = self._describe(first, out, qkv, parameters, tuple(options), isinstance(result, tuple))
+        attention = self._describe(first, out, qkv)
         q, k, v = attention.split(qkv)
         expected = (
             self._rotate(self._normalize(attention.q_norm, q)),
@@ -147,13 +173,13 @@ class _Trial:
             self._normalize(attention.v_norm, v),
         )
         gain = attention.gates(qkv).sigmoid().flatten(1) if attention.gated else 1
-        [returned] = tensors_in(result)
+        [returned], [projected], [mixed] = tensors_in(result), first.args, out.args
         fits = (
-            same(*first.args, x)
+            same(projected, x)
             and not first.kwargs
             and all(same(got, wanted) for got, wanted in zip(attended.args[:3], expected, strict=True))
             and self._asks_nothing_more(attended)
-            and same(*out.args, attended.result * gain)
+            and same(mixed, attended.result * gain)
             and out.kwargs == options
             and returned is next(tensors_in(out.result))
             and ("positions" if self.rope else "position_embeddings") in parameters
@@ -162,7 +188,9 @@ class _Trial:
         )
         if not fits:
             raise Unfit(_UNKNOWN)
-        return attention
+        return replace(
+            attention, parameters=parameters, out_options=tuple(options), returns_pair=isinstance(result, tuple)
+        )
 
     def _attended(self) -> Step:
         """The call of the core. One that leaves RoPE to the core counts as if the module had done it."""
@@ -175,14 +203,14 @@ class _Trial:
     def _embeddings(self) -> tuple[Tensor, Tensor]:
         return self.cos.transpose(0, 1), self.sin.transpose(0, 1)
 
-    def _describe(self, first: Step, out: Step, qkv: Tensor, *signature: Any) -> Attention:
+    def _describe(self, first: Step, out: Step, qkv: Tensor) -> Attention:
         query, kv, size = self.heads
+        projections = self.projections[first.what], self.projections[out.what]
         gated = qkv.shape[1] == 2 * (query + kv) * size
-        parts = self.module, self.engine, self.core, self.heads, *(self.projections[s.what] for s in (first, out))
-        views = Attention(*parts, self.rope, gated=gated).split(qkv)  # type: ignore[misc]
+        bare = Attention(self.module, self.engine, self.core, self.heads, *projections, self.rope, gated=gated)
         calls = [step for step in self.probe.steps if step.what in self.norms]
-        norms = (next((self.norms[s.what] for s in calls if _holds(s.args[0], view)), None) for view in views)
-        return Attention(*parts, self.rope, *norms, gated, *signature)  # type: ignore[arg-type]
+        q, k, v = (next((self.norms[s.what] for s in calls if _holds(s.args[0], x)), None) for x in bare.split(qkv))
+        return replace(bare, q_norm=q, k_norm=k, v_norm=v)
 
     def _asks_nothing_more(self, call: Step) -> bool:
         """Whether the core's other arguments are the engine's own, or their defaults."""

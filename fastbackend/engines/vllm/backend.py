@@ -115,10 +115,13 @@ class Impl(AttentionImpl):
         output_block_scale: Tensor | None = None,
     ) -> Tensor:
         if attn_metadata is None:  # Memory profiling, or the capture of the graphs between attention layers.
+            if output_block_scale is not None:
+                output_block_scale.fill_(1)
             return output.zero_()
-        step, rows = attn_metadata, output
+        step, rows, scales = attn_metadata, output, output_block_scale
         if query.shape[0] != step.num_tokens:  # A piecewise graph pads the batch after it was planned.
             query, rows = query[: step.num_tokens], output[: step.num_tokens]
+            scales = None if scales is None else scales[: step.num_tokens]
         paged_attention(
             query,
             *split_cache(kv_cache),
@@ -134,6 +137,7 @@ class Impl(AttentionImpl):
             out=rows,
             max_query_len=step.max_query_len,
             out_scale=output_scale,
+            out_block=False if scales is None else scales,
             **self.cache_scales(layer),
         )
         return output

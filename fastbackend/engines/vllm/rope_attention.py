@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 from vllm.compilation.breakable_cudagraph import eager_break_during_capture
 from vllm.config import CompilationConfig
@@ -19,20 +18,27 @@ from fastbackend.ops.library import define_op
 @eager_break_during_capture
 @maybe_transfer_kv_layer
 def _rope_attention(
-    qkv: Tensor, positions: Tensor, cos_sin: Tensor, out: Tensor, out_scale: Tensor | None, layer_name: str
+    qkv: Tensor,
+    positions: Tensor,
+    cos_sin: Tensor,
+    out: Tensor,
+    out_scale: Tensor | None,
+    block_scales: Tensor | None,
+    layer_name: str,
 ) -> None:
     metadata, layer, kv_cache, slots = get_attention_context(layer_name)
     q, k, v = layer.fastbackend.split(qkv)
     if slots is not None:  # There is no cache yet while memory is profiled.
         cache = *split_cache(kv_cache), slots
         layer.fastbackend.write(q, k, v, positions, cos_sin, *cache, **layer.impl.cache_scales(layer))
-    layer.impl.forward(layer, q, k, v, kv_cache, metadata, out, out_scale)
+    blocks = None if block_scales is None else block_scales.t()
+    layer.impl.forward(layer, q, k, v, kv_cache, metadata, out, out_scale, blocks)
 
 
-# `qkv` is [tokens, channels] and `out` [tokens, heads, D], which is e4m3 if it has a scale.
+# `qkv` is [tokens, channels], and the three arguments from `out` on are an `Output`.
 rope_attention = define_op(
     "vllm_rope_attention(Tensor(a!) qkv, Tensor positions, Tensor cos_sin, Tensor(b!) out, Tensor? out_scale, "
-    "str layer_name) -> ()",
+    "Tensor(c!)? block_scales, str layer_name) -> ()",
     _rope_attention,
 )
 
@@ -46,13 +52,9 @@ def layer_objection(layer: Any) -> str | None:
 
 
 def attend(attention: Attention, qkv: Tensor, positions: Tensor, table: Tensor) -> Tensor | Quantized:
-    reader, heads = attention.out, attention.heads
-    scale = reader.operands().input_scale if reader.takes_e4m3 and not attention.gated else None
-    # A piecewise graph reads this at a fixed address, so it must come from the graph before and not from the op.
-    out = qkv.new_empty((qkv.shape[0], heads.query, heads.size), dtype=None if scale is None else torch.float8_e4m3fn)
-    rope_attention(qkv, positions, table, out, scale, attention.core.layer_name)
-    out = out.view(-1, heads.query * heads.size)
-    return out if scale is None else Quantized(out, scale)
+    out = attention.new_output(qkv)
+    rope_attention(qkv, positions, table, *out, attention.core.layer_name)
+    return out.result()
 
 
 def split_graph_like_attention(config: CompilationConfig) -> None:
