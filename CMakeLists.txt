@@ -41,12 +41,15 @@ if(FASTBACKEND_BOUNDED_WAITS)
   add_compile_definitions(FASTBACKEND_BOUNDED_WAITS)
 endif()
 
-# What lies in an sm90/ or sm100/ folder is built for that chip alone, and the rest for both.
+# What lies in an sm90/ or sm100/ folder is built for that chip alone, and the rest for both. The GEMM's formats are
+# Hopper's.
 foreach(chip 90 100)
   file(GLOB sources CONFIGURE_DEPENDS csrc/*/sm${chip}/*.cu)
   add_library(sm${chip} OBJECT ${sources})
   set_target_properties(sm${chip} PROPERTIES CUDA_ARCHITECTURES ${chip}a-real)
 endforeach()
+file(GLOB formats CONFIGURE_DEPENDS csrc/gemm/formats/*.cu)
+target_sources(sm90 PRIVATE ${formats})
 
 add_library(fastbackend MODULE
   csrc/attention/attention.cu
@@ -61,7 +64,9 @@ add_library(fastbackend MODULE
   csrc/fused/rms_norm.cu
   csrc/fused/write_kv.cu
   csrc/gemm/cost.cc
-  csrc/gemm/gemm.cu)
+  csrc/gemm/formats/list.cc
+  csrc/gemm/gemm.cu
+  csrc/gemm/launches.cc)
 target_include_directories(fastbackend SYSTEM PRIVATE "${tvm_ffi}/include" ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 # Importing tvm_ffi loads this library first, so no path to it is needed at run time.
 target_link_directories(fastbackend PRIVATE "${tvm_ffi}/lib")

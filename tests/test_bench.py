@@ -85,7 +85,7 @@ def kernels(clock, monkeypatch):
             out.copy_(reference.linear(x, weight))
 
     monkeypatch.setattr(tuner, "run_gemm", run_gemm)
-    monkeypatch.setattr(tuning, "problem", lambda config: None)
+    monkeypatch.setattr(tuning, "problem", lambda config, operands: None)
     monkeypatch.setattr(tune, "candidates", lambda *problem: [FIRST, SECOND, THIRD, FOURTH])
 
 
@@ -213,6 +213,46 @@ def test_dense_attention_runs_the_cases_that_it_can_express(cpu_commands, tmp_pa
     assert errors[:2] == [None, None] and "top-left" in errors[2] and "one length" in errors[3]
 
 
+@pytest.mark.parametrize("flag, weights", [("--fp8", "fp8"), ("--weights=fp8-block", "fp8-block")])
+def test_tune_keys_its_table_by_format(cpu_commands, tmp_path, flag, weights):
+    table = tmp_path / "table.json"
+    assert main(f"tune --shapes 64x256 -m 8 --candidates 1 {flag} -o {table}".split()) == 0
+    assert list(tuning.load_table(table).entries) == [(64, 256, False, weights)]
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "tune -o {table} --json {table}",
+        "tune -o {table} --json {link}",
+        "tune --json {link}",
+        "bench gemm --json {table}",
+    ],
+)
+def test_measurements_never_replace_the_table(cpu_commands, tmp_path, monkeypatch, capsys, command):
+    table, link = tmp_path / "table.json", tmp_path / "link.json"
+    monkeypatch.setenv("FASTBACKEND_TUNING", str(tmp_path / "other.json" if "-o" in command else table))
+    tuning.merge_table(table, "Test GPU", {})
+    link.hardlink_to(table)
+    before = table.read_text()
+    assert main(f"{command} --shapes 64x128 -m 8".format(table=table, link=link).split()) == 1
+    assert "--json must not be the same file as the table" in capsys.readouterr().err
+    assert table.read_text() == before
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        *(f"attention --cases {case}".format(2**70) for case in ("{}x1/1", "1x1/{}", "{}x1x1/8,8", "1x1x1/8,{}")),
+        f"gemm -m {2**70}",
+    ],
+)
+def test_huge_sizes_are_refused_by_name(capsys, arguments):
+    with pytest.raises(SystemExit):
+        main(["bench", *arguments.split()])
+    assert "at most 2^" in capsys.readouterr().err
+
+
 def test_the_winner_is_the_fastest_config_that_is_right(kernels):
     winner, trials = tuner.tune_case(CASE, [FIRST, SECOND, THIRD, FOURTH], cpu_pool(0.02))
     assert (winner.config, winner.us) == (SECOND, pytest.approx(100))
@@ -239,8 +279,9 @@ def test_tune_writes_the_table_that_lookup_reads(cpu_commands, kernels, tmp_path
     rows = json.loads(dump.read_text())["measurements"]
     assert len(rows) == 2 * candidates
     assert rows[1] == {
-        "m": 8, "n": 64, "k": 128, "gated": False, "fp8": False, "rank": 1, "config": SECOND._asdict(),
-        "error": None, "us": pytest.approx(100), "final_us": pytest.approx(100) if candidates == 2 else None,
+        "m": 8, "n": 64, "k": 128, "gated": False, "weights": "bf16", "fp8": False, "rank": 1, "error": None,
+        "config": SECOND._asdict(), "us": pytest.approx(100),
+        "final_us": pytest.approx(100) if candidates == 2 else None,
     }  # fmt: skip
 
 

@@ -7,52 +7,66 @@ import pytest
 from fastbackend.ops.gemm_config import (
     NOTHING,
     GemmConfig,
+    Kind,
     Operands,
     candidates,
     deepened,
+    for_output_blocks,
     max_stages,
     problem,
-    sums_in_order,
 )
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_any_shape_gets_configs_that_the_library_runs(seed):
-    rng = random.Random(seed)
-    m, n, k = (round(2 ** rng.uniform(0, 17)) for _ in range(3))
-    configs = candidates(m, n, 8 * k, rng.choice([16, 114, 132]))
-    assert configs
-    assert {problem(config) for config in configs} == {None}
+def best(m, n, k, kind=Kind.SIXTEEN_BITS):
+    return candidates(m, Operands(kind, n, k), 132)[0]
 
 
-@pytest.mark.parametrize("operands", Operands)
-@pytest.mark.parametrize("seed", range(12))
-def test_any_shape_has_a_batch_invariant_config(seed, operands):
-    rng = random.Random(seed)
-    m, n, k = (round(2 ** rng.uniform(0, 17)) for _ in range(3))
-    in_order = [config for config in candidates(m, n, 16 * k, 132, operands) if sums_in_order(config, 16 * k, operands)]
-    assert {config.splits for config in in_order} == {1}
+@pytest.mark.parametrize("invariant", [False, True])
+@pytest.mark.parametrize("kind", Kind)
+def test_any_shape_gets_configs_that_the_library_runs(kind, invariant):
+    rng = random.Random(0)
+    for _ in range(30):
+        m, n, k = (round(2 ** rng.uniform(0, 17)) for _ in range(3))
+        operands = Operands(kind, n * rng.choice([1, 64]), 16 * k, invariant)
+        configs = candidates(m, operands, rng.choice([16, 114, 132]))
+        assert {problem(config, operands) for config in configs} == {None}
+        assert not invariant or {config.splits for config in configs} == {1}
 
 
 @pytest.mark.parametrize(("n", "k"), [(6144, 4096), (4096, 14336), (1280, 8192), (28672, 4096)])
 @pytest.mark.parametrize("m", [1, 32])
 def test_decode_keeps_enough_sms_loading(m, n, k):
-    best = candidates(m, n, k, 132)[0]
-    assert -(-n // best.rows) * -(-m // best.tokens) * best.splits >= 64
+    config = best(m, n, k)
+    assert -(-n // config.rows) * -(-m // config.tokens) * config.splits >= 64
 
 
-def test_large_products_get_large_tiles():
-    best = candidates(8192, 8192, 8192, 132)[0]
-    assert best.rows * best.tokens >= 128 * 224
-    assert best.splits == 1
+@pytest.mark.parametrize("k", [8192, 28672])
+@pytest.mark.parametrize("kind", [Kind.SIXTEEN_BITS, Kind.E4M3, Kind.E4M3_BLOCKS])
+def test_large_products_get_large_tiles(kind, k):
+    config = best(8192, 8192, k, kind)
+    assert config.rows * config.tokens >= 128 * 224
+    assert config.splits == 1
 
 
 def test_a_ragged_last_wave_gets_smaller_tiles():
-    assert candidates(512, 28672, 4096, 132)[0].tail
+    assert best(512, 28672, 4096).tail
+
+
+def test_sixteen_splits_are_only_for_a_chip_that_has_room_for_them():
+    operands = Operands(Kind.SIXTEEN_BITS, 64, 65536)
+    assert candidates(8, operands, 132)[0].splits == 16
+    assert max(config.splits for config in candidates(8, operands, 114)) == 8
+
+
+def test_prefill_quantizes_its_own_output():
+    assert for_output_blocks(8192, Operands(Kind.E4M3_BLOCKS, 24576, 4096), 132).rows == 256
+    assert for_output_blocks(8192, Operands(Kind.E4M3_BLOCKS, 24576 + 128, 4096), 132) is None
+    assert for_output_blocks(8192, Operands(Kind.E4M3, 24576, 4096), 132) is None
 
 
 def test_a_ring_is_deepened_only_if_it_helps_and_all_ctas_still_fit():
-    half = GemmConfig(64, 8, 2, NOTHING, max_stages(64, 8, 2, half_sm=True))
-    assert deepened(half, 8, 4096, 4096, 132) == half._replace(stages=16)
-    assert deepened(half, 8, 4096, 1024, 132) == half
-    assert deepened(half, 8, 6144, 4096, 132) == half
+    square = Operands(Kind.SIXTEEN_BITS, 4096, 4096)
+    half = GemmConfig(64, 8, 2, NOTHING, max_stages(64, 8, square, 2, half_sm=True))
+    assert deepened(half, 8, square, 132) == half._replace(stages=16)
+    assert deepened(half, 8, square._replace(k=1024), 132) == half
+    assert deepened(half, 8, square._replace(n=6144), 132) == half

@@ -11,7 +11,7 @@ from fastbackend.ops.gemm_config import GemmConfig
 from fastbackend.ops.tuning import Range, load_table, lookup, merge_table, shipped_table_path, user_table_path
 
 GPU = "NVIDIA H100 80GB HBM3"
-KEY = (4096, 1024, False, False)
+KEY = (4096, 1024, False, "bf16")
 A, B = (GemmConfig(*[value] * len(GemmConfig._fields)) for value in (1, 2))
 UNSOUND = GemmConfig(*[0] * len(GemmConfig._fields))
 
@@ -22,7 +22,7 @@ def path(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
     monkeypatch.delenv("FASTBACKEND_TUNING", raising=False)
     monkeypatch.setattr(tuning, "_SHIPPED", tmp_path / "shipped")
-    monkeypatch.setattr(tuning, "problem", lambda config: "no such tile" if config == UNSOUND else None)
+    monkeypatch.setattr(tuning, "problem", lambda config, operands: "no such tile" if config == UNSOUND else None)
     return user_table_path(GPU)
 
 
@@ -33,12 +33,25 @@ def test_shipped_tables_load_and_lie_where_lookup_searches():
     assert [shipped_table_path(load_table(path).gpu) for path in paths] == paths
 
 
+def test_a_table_of_format_1_loads_whole_and_survives_a_merge(tmp_path):
+    large = GemmConfig(256, 128, 1, 0, 4)  # which no e4m3 kernel runs at this K
+    key, ranges = {"n": 64, "k": 32768, "gated": False}, {"ranges": [[1, 8, *large]]}
+    columns = ["first_m", "last_m", "rows", "tokens", "splits", "multicast", "stages", "tail"]
+    entries = [key | ranges, key | {"fp8": True} | ranges]
+    path = tmp_path / "old.json"
+    path.write_text(json.dumps({"format": 1, "gpu": GPU, "columns": columns, "entries": entries}))
+    expected = {(64, 32768, False, weights): [Range(1, 8, large)] for weights in ("bf16", "fp8")}
+    assert load_table(path).entries == expected
+    merge_table(path, GPU, {})
+    assert load_table(path).entries == expected
+
+
 def test_lookup_keeps_to_the_range_and_the_key(path):
     merge_table(path, GPU, {KEY: [Range(9, 16, A), Range(33, 48, B)]})
     assert [lookup(GPU, m, *KEY) for m in (8, 9, 16, 17, 48, 49)] == [None, A, A, None, B, None]
     assert lookup(GPU, 9, 4096, 1024, True) is None
     assert lookup(GPU, 9, 1024, 4096, False) is None
-    assert lookup(GPU, 9, 4096, 1024, False, fp8=True) is None
+    assert lookup(GPU, 9, 4096, 1024, False, "fp8") is None
     assert lookup("NVIDIA H200", 9, *KEY) is None
 
 
@@ -72,7 +85,7 @@ def test_lookup_needs_no_home(path, monkeypatch, caplog):
 
 
 def test_merging_replaces_only_the_sizes_measured_again(path):
-    other = (8, 8, True, True)
+    other = (8, 8, True, "fp8-block")
     merge_table(path, GPU, {KEY: [Range(1, 64, A)], other: [Range(1, 8, A)]})
     merge_table(path, GPU, {KEY: [Range(9, 16, B), Range(100, 128, A)]})
     split = [Range(1, 8, A), Range(9, 16, B), Range(17, 64, A), Range(100, 128, A)]
@@ -84,7 +97,7 @@ def test_merging_replaces_only_the_sizes_measured_again(path):
 
 def test_tuners_that_write_at_once_keep_each_others_entries(path):
     with ThreadPoolExecutor(8) as threads:
-        list(threads.map(lambda n: merge_table(path, GPU, {(n, 8, False, False): [Range(1, 8, A)]}), range(1, 33)))
+        list(threads.map(lambda n: merge_table(path, GPU, {(n, 8, False, "bf16"): [Range(1, 8, A)]}), range(1, 33)))
     assert len(load_table(path).entries) == 32
 
 
@@ -126,11 +139,14 @@ def assert_refused(path, text, message):
         ({"gated": 1}, "exactly the fields"),
         ({"range": []}, "exactly the fields"),
         ({"k": 0}, "at least 1"),
+        ({"k": 2**70}, r"at most 2\^30"),
+        ({"ranges": [[1, 8, 2**70, *A[1:]]]}, r"up to 2\^30"),
+        ({"weights": "int3"}, "weights .bf16, fp8, fp8-block"),
         ({"k": 8}, "repeats"),
     ],
 )
 def test_a_damaged_entry_is_named(path, damage, message):
-    merge_table(path, GPU, {(4096, 8, False, False): [Range(1, 8, A)], KEY: [Range(1, 8, A)]})
+    merge_table(path, GPU, {(4096, 8, False, "bf16"): [Range(1, 8, A)], KEY: [Range(1, 8, A)]})
     document = json.loads(path.read_text())
     document["entries"][1] |= damage
     assert_refused(path, json.dumps(document), rf"entry 2 \(n=4096, k=\d+\): .*{message}")
@@ -140,10 +156,12 @@ def test_a_damaged_entry_is_named(path, damage, message):
     "old, new, message",
     [
         ("]}\n", "", "line 2"),
-        ('"format": 1', '"format": 2', "only format 1"),
+        ('"format": 2', '"format": 3', "only formats 1 and 2"),
         ('"first_m", "last_m"', '"last_m", "first_m"', "columns first_m, last_m"),
         ('"entries"', '"entry"', "entries a list"),
+        ("[[1,8", "[" * 100_000, "nested too deeply"),
     ],
+    ids=lambda text: text[:20],
 )
 def test_a_damaged_file_is_named(path, old, new, message):
     merge_table(path, GPU, {KEY: [Range(1, 8, A)]})

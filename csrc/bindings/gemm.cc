@@ -1,6 +1,7 @@
 #include "gemm/gemm.h"
 
 #include "bindings/arguments.h"
+#include "gemm/launches.h"
 
 namespace fastbackend::bindings {
 namespace {
@@ -24,11 +25,15 @@ gemm::Problem check_problem(const Argument& x, const Argument& weight, Optional<
     bias = Argument("bias", *bias_in).like(out).shaped({n}, "[N]").dense_rows().data();
   }
   out.apart_from(x).apart_from(weight).apart_from("bias", bias_in);
-  return {out.element(), x.view<2>(), weight.view<2>(), out.view<2>(), bias, gemm::Gate{gate}, constant_weight};
+  const gemm::Operands operands = {gemm::Operands::kSixteenBits, static_cast<int>(n), static_cast<int>(x.size(1))};
+  return {operands,      out.element(), x.view<2>(),      weight.view<2>(),
+          out.view<2>(), bias,          gemm::Gate{gate}, constant_weight};
 }
 
 bool check_and_run(const gemm::Problem& problem, const gemm::Config& config, const Argument& x) {
-  if (const char* reason = gemm::config_problem(config)) refuse("config: ", reason);
+  if (const char* reason = gemm::config_problem(config, problem.operands)) refuse("config: ", reason);
+  require(!problem.out_blocks.scales || gemm::holds_output_blocks(config, problem.operands),
+          "config: this kernel cannot give its output scales of its own");
   if (!x.on_gpu() || x.size(0) == 0 || problem.weight.size[0] == 0) return false;
   gemm::run(problem, config, OnDeviceOf(x).queue());
   return true;
@@ -58,31 +63,43 @@ gemm::Scale check_scale(const char* name, TensorView tensor, const Argument& ope
   return {data, by_row ? 0 : block_shift, static_cast<int>(row_stride), static_cast<int>(block_stride)};
 }
 
-// Whether this tile can run an e4m3 product.
-bool tile_suits(int rows, int tokens, int64_t k, bool in_blocks) {
-  return gemm::TileShape{rows, tokens}.promotes() || (!in_blocks && k <= gemm::kMaxUnpromotedK);
+gemm::OutputBlocks check_output_blocks(const Argument& scales, const Argument& out) {
+  scales.beside(out).of_type({kFp32}).shaped({out.size(0), ceil_div<int64_t>(out.size(1), kScaleBlock)},
+                                             "[M, N / 128]");
+  const auto [data, size, stride] = scales.writable().view<2>();
+  require(size[0] * stride[0] + size[1] * stride[1] <= kMaxSize, "out_scale must span at most 2^30 elements");
+  return {static_cast<float*>(data), static_cast<int>(stride[0]), static_cast<int>(stride[1])};
 }
 
+// With `out_block`, `out_scale` is written rather than read.
 bool run_scaled_gemm(TensorView x_in, TensorView weight_in, TensorView x_scale, TensorView weight_scale,
                      Optional<TensorView> bias, int gate, bool constant_weight, TensorView out_in,
-                     Optional<TensorView> out_scale, int rows, int tokens, int splits, int multicast, int stages,
-                     int tail) {
+                     Optional<TensorView> out_scale, bool out_block, int rows, int tokens, int splits, int multicast,
+                     int stages, int tail) {
   const Argument x("x", x_in), weight("weight", weight_in), out("out", out_in);
   gemm::Problem problem = check_problem(x.of_type({kE4m3}), weight, bias, gate, constant_weight,
                                         out_scale ? out.of_type({kE4m3}) : out.floating());
   if (out_scale) {
     require(problem.gated() && out.size(1) % 16 == 0,
             "out_scale needs a gated GEMM whose output has a multiple of 16 columns, got ", out.size(1));
-    problem.out_scale = check_one_scale({"out_scale", *out_scale}, out.aligned_rows());
+    const Argument scale("out_scale", *out_scale);
+    out.aligned_rows();
+    if (out_block) {
+      problem.out_blocks = check_output_blocks(scale, out);
+      scale.apart_from(x).apart_from(weight).apart_from("x_scale", x_scale).apart_from("weight_scale", weight_scale);
+    } else {
+      problem.out_scale = check_one_scale(scale, out);
+    }
   }
   require(!x.on_gpu() || chip_of(x.device()) != Chip::kBlackwell, "x must not be e4m3 on a Blackwell GPU");
   problem.x = in_pairs(problem.x), problem.weight = in_pairs(problem.weight);
   problem.x_scale = check_scale("x_scale", x_scale, x, 0);
   problem.weight_scale = check_scale("weight_scale", weight_scale, weight, std::countr_zero<unsigned>(kScaleBlock));
   out.apart_from("x_scale", x_scale).apart_from("weight_scale", weight_scale).apart_from("out_scale", out_scale);
-  const bool in_blocks = problem.x_scale.block_stride || problem.weight_scale.block_stride;
-  require(tile_suits(rows, tokens, x.size(1), in_blocks) && tile_suits(128, tail, x.size(1), in_blocks),
-          "config: block scales, and a K over ", gemm::kMaxUnpromotedK, ", need tiles of at most 128 by 128");
+  const auto in_blocks = [](TensorView scale) { return scale.ndim() == 2 && scale.size(1) > 1; };
+  problem.operands.kind = in_blocks(weight_scale) ? gemm::Operands::kE4m3Blocks
+                          : in_blocks(x_scale)    ? gemm::Operands::kE4m3TokenBlocks
+                                                  : gemm::Operands::kE4m3;
   return check_and_run(problem, {{rows, tokens}, splits, multicast, stages, tail}, x);
 }
 
@@ -90,6 +107,5 @@ bool run_scaled_gemm(TensorView x_in, TensorView weight_in, TensorView x_scale, 
 
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(gemm, run_gemm);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(scaled_gemm, run_scaled_gemm);
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(scaled_gemm_tile_suits, tile_suits);
 
 }  // namespace fastbackend::bindings

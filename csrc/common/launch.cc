@@ -24,6 +24,7 @@ void prepare(const void* kernel) {
   check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                   kMaxSharedBytes - static_cast<int>(attributes.sharedSizeBytes)),
              "raising the shared-memory limit");
+  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1), "allowing wide clusters");
   // Kernels can share an SM only if they agree on how it divides L1 from shared memory.
   check_cuda(
       cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared),

@@ -1,52 +1,18 @@
-// The constants are fitted to an H100, so as to make the first choice a good one rather than the times exact.
 #include "gemm/cost.h"
 
-#include <algorithm>
 #include <cmath>
 
-#include "common/launch.h"
-#include "gemm/tile_order.h"
+#include "gemm/fitted.h"
+#include "gemm/formats/format.h"
+#include "gemm/launches.h"
+#include "gemm/tiles/placement.h"
 
 namespace fastbackend::gemm {
 namespace {
 
-// Nanoseconds of one step.
-constexpr double kPerOutput = 0.0211;  // the MMAs, for each element of the tile
-constexpr double kRoundTrip = 1360;    // of a stage, from empty to empty
-constexpr double kPerL2Row = 0.0153;   // for all SMs together
-// The chip runs at its power limit, so the MMAs take this much less if no other SM is at work.
-constexpr double kIdleSpeedUp = 0.107;
-// A factor on the MMAs of a group of four or more, which stalls as one.
-constexpr double kLargeGroup = 1.05;
-// The share of an operand's rows that reach L2 despite multicast. Two CTAs that share only their tokens gain nothing.
-constexpr double kWeightsOfTwo = 0.699;
-constexpr double kTokensOfSquare = 0.868;
-constexpr double kTokensOfFour = 0.463;
-constexpr double kSplitTraffic = 1.15;
-// That share falls with this power of the number of clusters in a GPC that read the same rows.
-struct Merging {
-  double weights, tokens;
-};
-constexpr Merging kMergingInOrder = {0.354, 0.33}, kMergingByChance = {0.217, 0.271};
 constexpr double kGpcSms = 16;
-// Nanoseconds of the epilogue for each element of the tile.
-constexpr double kStore = 0.0556;
-constexpr double kReduce = 0.2;
-// Microseconds of a launch.
-constexpr double kStart = 0.971;
-constexpr double kOverlappedStart = 0.429;
-constexpr double kTailStart = 8.75;
-constexpr double kInOrder = 0.441;
-constexpr double kGroupMeets = 0.422;
-constexpr double kPerWave = 0.182;
-// Memory, and how much longer it takes if no SM is loading, and if several clusters read each weight.
-constexpr double kBytesPerUs = 3.61e6;
-constexpr double kIdleSms = 0.646;
-constexpr double kReadAgain = 0.358;
-
-// CTAs that take half of an SM sometimes land on the same one, which only a short kernel can afford.
-constexpr int64_t kMostWeightsOnHalfSm = 32 << 20;
-constexpr double kDoubledUp = 1.065;  // outside clusters
+// Only a short kernel can afford two of its CTAs on one SM.
+constexpr int64_t kMostWeightBytesOnHalfSm = 64 << 20;
 
 // The slowest of several limits decides, but a near second adds a little.
 double soft_max(std::initializer_list<double> limits, double sharpness) {
@@ -56,98 +22,109 @@ double soft_max(std::initializer_list<double> limits, double sharpness) {
 }
 
 // The rows of weights and tokens that one CTA's step fetches from L2.
-double rows_from_l2(const Config& config, const TileOrder& order, bool in_order, double tokens) {
-  const double neighbours = kGpcSms / config.cluster(), across = lesser<double>(order.band, neighbours);
-  const double down = lesser<double>(neighbours / across, order.row_units);
-  const Merging merging = in_order ? kMergingInOrder : kMergingByChance;
-  const double weight_share = config.weight_sharers() > 1 ? kWeightsOfTwo : 1;
-  const double token_share = config.token_sharers() == 4 ? kTokensOfFour : config.group() == 4 ? kTokensOfSquare : 1;
-  return (config.tile.rows * weight_share / std::pow(across, merging.weights) +
-          tokens * token_share / std::pow(down, merging.tokens)) *
-         (config.splits > 1 ? kSplitTraffic : 1);
+double rows_from_l2(const CostModel& model, const Config& config, const DenseTiles& tiles, bool in_order,
+                    double tokens) {
+  const double neighbours = kGpcSms / config.cluster(), across = lesser<double>(tiles.band, neighbours);
+  const double down = lesser<double>(neighbours / across, tiles.row_units);
+  const double weight_share = config.weight_sharers() > 1 ? model.weights_of_two : 1;
+  const double token_share = config.token_sharers() == 4 ? model.tokens_of_four
+                             : config.group() == 4       ? model.tokens_of_square
+                                                         : 1;
+  return (config.tile.rows * weight_share /
+              std::pow(across, in_order ? model.weights_in_order : model.weights_by_chance) +
+          tokens * token_share / std::pow(down, in_order ? model.tokens_in_order : model.tokens_by_chance)) *
+         (config.splits > 1 ? model.split_traffic : 1);
 }
 
-// Microseconds from a launch's start to its end.
-double run_time(const Config& config, Sizes sizes) {
-  const auto [m, n, k, sms] = sizes;
+// Microseconds from the start of a launch for `n` weight rows to its end.
+double run_time(const CostModel& model, const Config& config, const Sizes& sizes, int n) {
+  const auto& [operands, m, sms] = sizes;
   const auto [rows, tokens] = config.tile;
-  const Placement placement = Placement::of(config, m, n, k, sms);
-  const TileOrder order = TileOrder::make(config, m, {0, n}, placement.band_tokens);
-  const double clusters = 1.0 * order.row_units * order.token_units;
+  const Format* format = format_for(operands, config.tile);
+  const Pace pace = model.paces[format - formats().data()];
+  const Placement placement = Placement::of(config, m, n, operands.slabs(), sms);
+  const DenseTiles tiles = DenseTiles::make(config, m, {0, n}, placement.band_tokens);
+  const double clusters = 1.0 * tiles.row_units * tiles.token_units;
   const double waves = placement.waves, ctas = clusters * config.cluster() / waves;
   const double idle = 1 - ctas / sms, loaded = lesser(m, tokens);
 
-  const double multiply =
-      kPerOutput * rows * tokens * (config.group() >= 4 ? kLargeGroup : 1) * (1 - kIdleSpeedUp * idle);
-  const double fetch = kPerL2Row * rows_from_l2(config, order, placement.in_order, loaded) * ctas;
-  const double step = soft_max({multiply, fetch, kRoundTrip / config.stages}, 8);
-  const double on_chip = waves * ceil_div(k, kSlabColumns * config.splits) * step / 1000;
-  const double memory =
-      2.0 * k * (n * (order.token_units > 1 ? 1 + kReadAgain : 1) + m) / kBytesPerUs * (1 + kIdleSms * idle);
+  const double multiply = pace.multiply * model.per_sum * rows * tokens *
+                          (config.group() >= 4 ? model.large_group : 1) * (1 - model.idle_speed_up * idle);
+  const int warpgroups = format->footprint(config.tile.of_kernel()).multiply_warps / 4;
+  const double chain = pace.per_step + pace.per_own_sum * rows * tokens / warpgroups;
+  const double lines = operands.row_bytes() % kSlabRowBytes ? model.straddling : 1;
+  const double fetch = lines * model.per_l2_row * rows_from_l2(model, config, tiles, placement.in_order, loaded) * ctas;
+  const double own_fetch = lines * model.per_own_row * (rows + loaded);
+  const double step = soft_max({multiply, chain, fetch, own_fetch, model.round_trip / config.stages}, 8);
+  const double on_chip = waves * ceil_div(operands.slabs(), config.splits) * step / 1000;
+  const double memory = operands.row_bytes() * (n * (tiles.token_units > 1 ? 1 + model.read_again : 1) + m) /
+                        model.bytes_per_us * (1 + model.idle_sms * idle);
 
-  const double epilogue = rows * loaded * (config.splits > 1 ? kReduce : kStore) / 1000;
-  return soft_max({on_chip, memory}, 5.82) + waves * epilogue + (waves - 1) * kPerWave +
-         (placement.in_order ? kInOrder : 0) + (config.multicast ? kGroupMeets : 0);
+  const double epilogue = pace.epilogue * rows * loaded * (config.splits > 1 ? model.reduce : model.store) / 1000;
+  return soft_max({on_chip, memory}, 5.82) + waves * epilogue + (waves - 1) * model.per_wave +
+         (placement.in_order ? model.in_order : 0) + (config.multicast ? model.group_meets : 0) +
+         (config.splits == kWideCluster ? model.wide_cluster : 0);
 }
 
-bool is_worth_trying(const Config& config, bool half_sm, Sizes sizes) {
-  const auto [m, n, k, sms] = sizes;
+bool takes_half_sm(const Config& config, const Operands& operands) {
+  return config.stages <= max_stages(config.tile, operands, config.splits, true);
+}
+
+bool is_worth_trying(const Config& config, bool half_sm, const Sizes& sizes) {
+  const auto& [operands, m, sms] = sizes;
   const auto [rows, tokens] = config.tile;
   // Two CTAs of one kernel on an SM finish late, unless all that they load is under way at once.
-  const bool doubles_up = half_sm && k <= kSlabColumns * config.stages * config.splits;
-  const int64_t ctas = int64_t{ceil_div(n, rows)} * ceil_div(m, tokens) * config.splits;
+  const bool doubles_up = half_sm && operands.slabs() <= config.stages * config.splits;
+  const int64_t ctas = int64_t{ceil_div(operands.n, rows)} * ceil_div(m, tokens) * config.splits;
   if ((config.splits > 1 || half_sm) && ctas > sms * (1 + doubles_up)) return false;
-  if (half_sm && int64_t{n} * k > kMostWeightsOnHalfSm) return false;
+  if (half_sm && operands.n * operands.row_bytes() > kMostWeightBytesOnHalfSm) return false;
   if ((config.weight_sharers() > 1 && m <= tokens) || (config.multicast && tokens < 48)) return false;
-  return config.stages >= 4 && !config_problem(config);
+  if (config.splits == kWideCluster && (sms < kSmsForWideCluster || operands.slabs() < 4 * kWideCluster)) return false;
+  return config.stages >= 4 && !config_problem(config, operands);
 }
 
 using Estimates = std::vector<std::pair<double, Config>>;
 
-void estimate(Config config, bool half_sm, Sizes sizes, Estimates& estimates) {
-  const auto [m, n, k, sms] = sizes;
-  const double crowding = half_sm && config.cluster() == 1 ? kDoubledUp : 1;
-  const double whole = (half_sm ? kOverlappedStart : kStart) + crowding * run_time(config, sizes);
+void add_with_tails(Config config, bool half_sm, const Sizes& sizes, Estimates& estimates) {
+  const double whole = estimate(kFitted, config, sizes);
   estimates.emplace_back(whole, config);
-  const int body = rows_in_full_waves(config, m, n, sms);
-  if (m <= 128 || half_sm || config.splits > 1 || body == 0 || body == n) return;
-  constexpr int kTailTokens[] = {64, 96, 112, 128};
-  config.tail_tokens = kTailTokens[0];  // The body is placed alike before any tail.
-  const double first = kStart + run_time(config, {m, body, k, sms}) + kTailStart;
-  for (const int tokens : kTailTokens) {
+  const int body = rows_in_full_waves(config, sizes.m, sizes.operands.n, sizes.sms);
+  if (sizes.m <= 128 || half_sm || config.splits > 1 || body == 0 || body == sizes.operands.n) return;
+  for (const int tokens : {64, 96, 112, 128}) {
     config.tail_tokens = tokens;
-    const double both = first + run_time(tail_config(config), {m, n - body, k, sms});
-    if (both < whole) estimates.emplace_back(both, config);
+    if (config_problem(config, sizes.operands)) continue;
+    if (const double both = estimate(kFitted, config, sizes); both < whole) estimates.emplace_back(both, config);
   }
 }
 
 }  // namespace
 
-int max_stages(TileShape tile, int splits, bool half_sm) {
-  Config config{tile, splits, kSharesNothing, kMaxStages};
-  while (config.stages > 0 && config.shared_bytes(splits > 1) > (half_sm ? kHalfSmBytes : kMaxSharedBytes))
-    --config.stages;
-  return config.stages;
-}
-
-std::vector<TileShape> all_tiles() {
-  std::vector<TileShape> tiles;
-  for (const TileShape tile : kTileShapes) {
-    if (tile.can_run_short()) tiles.push_back({tile.rows, tile.tokens - 8});
-    tiles.push_back(tile);
+double estimate(const CostModel& model, const Config& config, const Sizes& sizes) {
+  const int n = sizes.operands.n;
+  const int body = config.tail_tokens ? rows_in_full_waves(config, sizes.m, n, sizes.sms) : n;
+  if (body > 0 && body < n) {
+    return model.start + run_time(model, config, sizes, body) + model.tail_start +
+           run_time(model, tail_config(config, sizes.operands), sizes, n - body);
   }
-  return tiles;
+  if (!takes_half_sm(config, sizes.operands)) return model.start + run_time(model, config, sizes, n);
+  return model.overlapped_start + (config.cluster() == 1 ? model.doubled_up : 1) * run_time(model, config, sizes, n);
 }
 
-std::vector<Config> ranked_configs(Sizes sizes) {
+std::vector<Config> ranked_configs(const Sizes& sizes) {
+  const auto& [operands, m, sms] = sizes;
   Estimates estimates;
-  for (const TileShape tile : all_tiles()) {
-    if (tile.tokens >= sizes.m + clamp(sizes.m, 8, 32) || 4 * tile.tokens < lesser(sizes.m, 256)) continue;
-    for (int splits = 1; splits <= kMaxCluster; ++splits) {
+  for (const TileShape tile : all_tiles(operands)) {
+    // Many narrow tiles pay only where wider ones cannot fill the chip, even with K split.
+    const bool fills_chip = int64_t{ceil_div(operands.n, tile.rows)} * ceil_div(m, tile.tokens) * kMaxCluster > sms;
+    if (tile.tokens >= m + clamp(m, 8, 32) + (operands.in_blocks() && m > 32 ? 32 : 0) ||
+        (4 * tile.tokens < lesser(m, 256) && fills_chip))
+      continue;
+    for (const int splits : {1, 2, 3, 4, 5, 6, 7, 8, kWideCluster}) {
       for (const bool half_sm : {false, true}) {
+        const int stages = max_stages(tile, operands, splits, half_sm);
         for (const int multicast : kMulticasts) {
-          const Config config = {tile, splits, multicast, max_stages(tile, splits, half_sm)};
-          if (is_worth_trying(config, half_sm, sizes)) estimate(config, half_sm, sizes, estimates);
+          const Config config = {tile, splits, multicast, stages};
+          if (is_worth_trying(config, half_sm, sizes)) add_with_tails(config, half_sm, sizes, estimates);
         }
       }
     }
@@ -158,11 +135,15 @@ std::vector<Config> ranked_configs(Sizes sizes) {
   return configs;
 }
 
-int deepened_stages(const Config& config, Sizes sizes) {
-  const int64_t tiles = int64_t{ceil_div(sizes.n, config.tile.rows)} * ceil_div(sizes.m, config.tile.tokens);
-  const bool holds_all = sizes.k <= kSlabColumns * config.stages * config.splits;
-  const bool crowded = tiles > config.clusters_at_once(sizes.sms) * config.group();
-  return holds_all || crowded ? config.stages : max_stages(config.tile, config.splits, false);
+std::optional<Config> config_for_output_blocks(const Sizes& sizes) {
+  const std::vector<Config> configs = ranked_configs(sizes);
+  const auto fused =
+      std::ranges::find_if(configs, [&](const Config& config) { return holds_output_blocks(config, sizes.operands); });
+  if (fused == configs.end()) return std::nullopt;
+  // It reads two bytes and writes one for every two weight rows.
+  const double quantize = kFitted.start + 1.5 * sizes.m * sizes.operands.n / kFitted.bytes_per_us;
+  if (estimate(kFitted, *fused, sizes) > estimate(kFitted, configs[0], sizes) + quantize) return std::nullopt;
+  return *fused;
 }
 
 }  // namespace fastbackend::gemm

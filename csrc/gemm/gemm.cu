@@ -1,10 +1,10 @@
 #include "gemm/gemm.h"
 
-#include <algorithm>
-
 #include "common/element.cuh"
-#include "gemm/params.h"
+#include "gemm/formats/format.h"
+#include "gemm/launches.h"
 #include "gemm/sm100/shape.h"
+#include "gemm/tiles/placement.h"
 
 namespace fastbackend::gemm {
 namespace {
@@ -29,8 +29,8 @@ bool has_aligned_rows(const Tensor<2>& out) {
 
 CUtensorMap out_map(const Problem& problem, int box_tokens) {
   const int columns = kSlabColumns / (problem.gated() ? 2 : 1);
-  return problem.out_scale ? matrix_map(in_pairs(problem.out), columns / 2, box_tokens)
-                           : matrix_map(problem.out, columns, box_tokens);
+  return problem.quantizes() ? matrix_map(in_pairs(problem.out), columns / 2, box_tokens)
+                             : matrix_map(problem.out, columns, box_tokens);
 }
 
 Activation activation_of(Gate gate) {
@@ -39,12 +39,11 @@ Activation activation_of(Gate gate) {
 }
 
 // All that does not depend on the chip.
-Params params_for(const Problem& problem, const Config& config, Range rows, int band_tokens) {
-  const int m = problem.x.size[0], k_steps = ceil_div<int>(problem.x.size[1], kSlabColumns);
-  const int weight_box = config.tile.rows / config.weight_sharers();
+Params params_for(const Problem& problem, const Config& config, Range rows, int band_tokens, int step_slabs) {
+  const int m = problem.x.size[0], k_steps = ceil_div(problem.operands.slabs(), step_slabs);
   Params params = {.config = config,
                    .group_shift = std::countr_zero<unsigned>(config.group()),
-                   .order = TileOrder::make(config, m, rows, band_tokens),
+                   .tiles = DenseTiles::make(config, m, rows, band_tokens),
                    .m = m,
                    .n = static_cast<int>(problem.weight.size[0]),
                    .fp16 = problem.dtype == Dtype::kFp16,
@@ -55,11 +54,10 @@ Params params_for(const Problem& problem, const Config& config, Range rows, int 
                    .out_stride = problem.out.stride[0],
                    .bias = problem.bias,
                    .out_scale = problem.out_scale,
-                   .weight_map = problem.gated() ? gated_weight_map(problem.weight, weight_box)
-                                                 : matrix_map(problem.weight, kSlabColumns, weight_box),
                    .x_scale = problem.x_scale,
                    .weight_scale = problem.weight_scale,
-                   .activation = activation_of(problem.gate)};
+                   .activation = activation_of(problem.gate),
+                   .out_blocks = problem.out_blocks};
   // Decided before the splits are trimmed, since a split config may have left no room for staging buffers.
   params.reduces = config.splits > 1 || !params.aligned_out;
   params.config.splits = lesser(config.splits, k_steps);
@@ -70,17 +68,19 @@ Params params_for(const Problem& problem, const Config& config, Range rows, int 
 
 void launch_rows(const Problem& problem, const Config& config, Range rows, Queue queue) {
   const int sms = sm_count(queue.device);
-  const auto placement = Placement::of(config, problem.x.size[0], rows.size(), problem.x.size[1], sms);
-  Params params = params_for(problem, config, rows, placement.band_tokens);
+  const auto placement = Placement::of(config, problem.x.size[0], rows.size(), problem.operands.slabs(), sms);
+  const Format& format = *format_for(problem.operands, config.tile);
+  Params params = params_for(problem, config, rows, placement.band_tokens, format.step_slabs);
   const TileShape room = config.tile.of_kernel();
-  int shared_bytes = config.shared_bytes(params.reduces);
-  const int with_whole_tile = shared_bytes - room.staging_bytes() + room.rows * room.tokens * (params.gated ? 1 : 2);
+  const Footprint footprint = format.footprint(room);
+  int shared_bytes = config.shared_bytes(footprint, params.reduces);
+  const int with_whole_tile = shared_bytes - footprint.staging_bytes + room.rows * room.tokens * (params.gated ? 1 : 2);
   params.stages_whole_tile =
       !params.reduces && with_whole_tile <= (shared_bytes <= kHalfSmBytes ? kHalfSmBytes : kMaxSharedBytes);
   if (params.stages_whole_tile) shared_bytes = greater(shared_bytes, with_whole_tile);
   params.barriers = shared_bytes - kBarrierBytes;
 
-  const int units = params.order.units();
+  const int units = params.tiles.units();
   // As few clusters as finish in the same number of waves, so that all of them have the same amount to do.
   const int waves = params.reduces ? 1 : placement.waves;
   params.clusters = ceil_div(units, waves);
@@ -97,44 +97,29 @@ void launch_rows(const Problem& problem, const Config& config, Range rows, Queue
 
   params.token_share = ceil_div(lesser(config.tile.tokens, params.m), config.token_sharers());
   params.x_map = matrix_map(problem.x, kSlabColumns, params.token_share);
+  params.weight_map = format.weight_map(problem, config.tile.rows / config.weight_sharers());
   if (!params.reduces && config.tile != room) params.short_out_map = out_map(problem, 8);
   queue.early = !placement.in_order;
-  problem.x_scale.data ? launch_sm90<true>(params, queue) : launch_sm90<false>(params, queue);
+  format.launch(params, queue);
 }
 
 // The grid has a cluster for every unit, and the hardware deals them out.
 void run_on_blackwell(const Problem& problem, Queue queue) {
   const int m = problem.x.size[0], n = problem.weight.size[0];
   const Config config = sm100::choose_config(m, n, problem.x.size[1], sm_count(queue.device));
-  Params params = params_for(problem, config, {0, n}, kBandTokens);
-  params.clusters = params.order.units();
+  Params params = params_for(problem, config, {0, n}, kBandTokens, 1);
+  params.clusters = params.tiles.units();
   params.cancels = !params.reduces && params.clusters > config.clusters_at_once(sm_count(queue.device));
   params.x_map = matrix_map(problem.x, kSlabColumns, config.tile.tokens / 2);
+  params.weight_map = slab_weight_map(problem, config.tile.rows);
   with_element(problem.dtype, [&]<class Element>(Element) { launch_sm100<Element>(params, queue); });
 }
 
-bool has_kernel(TileShape tile) { return std::ranges::count(kTileShapes, tile.of_kernel()) > 0; }
-
 }  // namespace
 
-const char* config_problem(const Config& config) {
-  if (!has_kernel(config.tile)) return "no kernel has a tile of these rows and tokens";
-  if (config.tail_tokens && (config.splits != 1 || !has_kernel({128, config.tail_tokens}))) {
-    return "tail must be 0, or with one split the tokens of a tile of 128 rows";
-  }
-  if (std::ranges::count(kMulticasts, config.multicast) == 0) return "multicast must be 0 to 4, or 6";
-  if (config.splits < 1 || config.splits > kMaxCluster / config.group()) {
-    return "splits must be from 1 to 8, divided by the CTAs that multicast";
-  }
-  if (config.stages < 2 || config.stages > kMaxStages) return "stages must be from 2 to 16";
-  if (config.shared_bytes(config.splits > 1) > kMaxSharedBytes) return "stages must fit in 227 KiB of shared memory";
-  return nullptr;
-}
-
-Config tail_config(const Config& config) {
-  const TileShape tile = {128, config.tail_tokens}, room = tile.of_kernel();
-  const int stages = lesser(kMaxStages, (kMaxSharedBytes - kBarrierBytes - room.staging_bytes()) / room.stage_bytes());
-  return {tile, 1, kSharesNothing, stages, config.tail_tokens};
+CUtensorMap slab_weight_map(const Problem& problem, int box_rows) {
+  return problem.gated() ? gated_weight_map(problem.weight, box_rows)
+                         : matrix_map(problem.weight, kSlabColumns, box_rows);
 }
 
 void run(const Problem& problem, Config config, Queue queue) {
@@ -144,10 +129,10 @@ void run(const Problem& problem, Config config, Queue queue) {
   if (config.tail_tokens) {
     body = rows_in_full_waves(config, problem.x.size[0], n, sm_count(queue.device));
     // A tile of the tail would move back over rows of the body, and only one of the two may promote its sums.
-    if (problem.x_scale.data && n - body < tail_config(config).tile.rows) body = n;
+    if (problem.x_scale.data && n - body < kTailRows) body = n;
   }
   if (body > 0) launch_rows(problem, config, {0, body}, queue);
-  if (body < n) launch_rows(problem, tail_config(config), {body, n}, queue);
+  if (body < n) launch_rows(problem, tail_config(config, problem.operands), {body, n}, queue);
 }
 
 }  // namespace fastbackend::gemm

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gemm/config.h"
+#include "gemm/operands.h"
 
 namespace fastbackend::gemm {
 
@@ -19,7 +20,16 @@ struct Scale {
 // With a gate, the weight holds the rows of gate, then those of up.
 enum class Gate { kNone, kSilu, kGeluTanh };
 
+// Receives a scale for each token and 128 columns of an e4m3 output. Its tiles must have kRows, and K in one CTA.
+struct OutputBlocks {
+  static constexpr int kRows = 2 * kScaleBlock;
+
+  float* scales;
+  int token_stride, block_stride;
+};
+
 struct Problem {
+  Operands operands;
   Dtype dtype;  // of out and bias, and without scales of x and weight
   Tensor<2> x, weight, out;
   const void* bias;  // or null
@@ -27,8 +37,10 @@ struct Problem {
   bool constant_weight;
   Scale x_scale, weight_scale;  // both null, or x and weight are e4m3 and given `in_pairs`
   const float* out_scale;       // or null. A gated product of e4m3 operands can be e4m3 itself, in aligned rows
+  OutputBlocks out_blocks;      // or null, for the same with scales of its own
 
   bool gated() const { return gate != Gate::kNone; }
+  bool quantizes() const { return out_scale || out_blocks.scales; }
 };
 
 // `config` is for Hopper. On Blackwell the shape decides.

@@ -3,7 +3,7 @@
 
 #include "common/launch.h"
 #include "gemm/gemm.h"
-#include "gemm/tile_order.h"
+#include "gemm/tiles/dense.h"
 
 namespace fastbackend::gemm {
 
@@ -17,7 +17,7 @@ struct Params {
   int group_shift;  // a group is 1 << group_shift CTAs
   int barriers;     // offset in shared memory
   EvenParts steps;  // of K, among the splits
-  TileOrder order;
+  DenseTiles tiles;
   int clusters;
   int m, n;          // n counts weight rows, so it is twice the output's width when gated
   int token_share;   // how many of a tile's tokens each of their sharers loads
@@ -27,7 +27,7 @@ struct Params {
   bool constant_weight;
   bool is_tail;            // follows a launch on the same inputs, which released it only once they were ready
   bool reduces;            // the epilogue is `reduce_tile`, and each cluster has one unit
-  bool stages_whole_tile;  // in shared memory, so that `TileStore` need not wait for one chunk before the next
+  bool stages_whole_tile;  // in shared memory, so that the epilogue need not wait for one chunk before the next
   bool aligned_out;        // rows of out are whole, aligned 16-byte vectors
   bool cancels;            // on Blackwell: a cluster goes on to units whose own clusters have not started
   void* out;
@@ -38,12 +38,8 @@ struct Params {
   CUtensorMap short_out_map;  // for the last 8 tokens of a short tile
   Scale x_scale, weight_scale;
   Activation activation;
-
-  FB_ANYWHERE bool in_blocks() const { return x_scale.block_stride || weight_scale.block_stride; }
+  OutputBlocks out_blocks;
 };
-
-template <bool kE4m3>
-void launch_sm90(const Params& params, Queue queue);
 
 template <class Element>
 void launch_sm100(const Params& params, Queue queue);

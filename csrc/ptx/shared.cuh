@@ -13,6 +13,14 @@ __device__ inline void store_shared(uint32_t address, float value) {
   asm volatile("st.shared.f32 [%0], %1;" ::"r"(address), "f"(value) : "memory");
 }
 
+__device__ inline void store_shared(uint32_t address, float first, float second) {
+  asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(address), "f"(first), "f"(second) : "memory");
+}
+
+__device__ inline void store_shared_2_bytes(uint32_t address, uint32_t bits) {
+  asm volatile("st.shared.u16 [%0], %1;" ::"r"(address), "r"(bits) : "memory");
+}
+
 __device__ inline void store_shared_byte(uint32_t address, uint32_t bits) {
   asm volatile("st.shared.u8 [%0], %1;" ::"r"(address), "r"(bits) : "memory");
 }
@@ -21,6 +29,18 @@ __device__ inline void store_shared(uint32_t address, uint2 low, uint2 high) {
   asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(low.x), "r"(low.y), "r"(high.x),
                "r"(high.y)
                : "memory");
+}
+
+__device__ inline float load_shared_float(uint32_t address) {
+  float value;
+  asm volatile("ld.shared.f32 %0, [%1];" : "=f"(value) : "r"(address) : "memory");
+  return value;
+}
+
+__device__ inline float2 load_shared_floats(uint32_t address) {
+  float2 values;
+  asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(values.x), "=f"(values.y) : "r"(address) : "memory");
+  return values;
 }
 
 __device__ inline uint2 load_shared_8_bytes(uint32_t address) {
@@ -47,6 +67,12 @@ __device__ inline void load_matrices(uint32_t (&to)[4], uint32_t address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
                : "r"(address)
+               : "memory");
+}
+
+__device__ inline void store_matrices(uint32_t address, uint4 from) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(from.x),
+               "r"(from.y), "r"(from.z), "r"(from.w)
                : "memory");
 }
 

@@ -53,10 +53,11 @@ def gemm_cases(shapes: Iterable[Shape], tokens: Sequence[int] | None = None) -> 
 
 
 class GemmInputs:
-    """`x`, and a weight of its own for each call of a run. In FP8, `scales` has one for each row of either."""
+    """`x`, and a weight of its own for each call of a run. In FP8, `scales` has those of either."""
 
     def __init__(self, case: GemmCase, pool: Pool, run_us: float = timing.RUN_US) -> None:
-        n, k, self.gated, fp8 = case.shape
+        n, k, self.gated, weights = case.shape
+        fp8, self.in_blocks = case.shape.fp8, weights == "fp8-block"
         self.weights = pool.copies(timing.run_length(case.flops, case.traffic, run_us), n, k, fp8=fp8).unbind()
         self.x = torch.randn(case.m, k, dtype=torch.bfloat16, device=pool.device)
         self.count = len(self.weights)
@@ -64,8 +65,10 @@ class GemmInputs:
         self.tolerance = 0.1 if fp8 and self.gated else TOLERANCE
         self.scales: tuple[Tensor, Tensor] | None = None
         if fp8:
-            self.x, x_scale = reference.quantize(self.x)
-            self.scales = x_scale, x_scale.new_full((n, 1), pool.std)
+            self.x, x_scale = reference.quantize(self.x, block=self.in_blocks)
+            shape = (-(-n // reference.SCALE_BLOCK), x_scale.shape[1]) if self.in_blocks else (n, 1)
+            # Tokens are adjacent, as the engines' and our own quantizers write them.
+            self.scales = x_scale.T.contiguous().T, x_scale.new_empty(shape).uniform_(0.5, 1.5) * pool.std
 
     def expected(self) -> Tensor:
         x, weight = self.x.float(), self.weights[-1]
@@ -116,6 +119,8 @@ def _cutlass(x: Tensor, weight: Tensor, x_scale: Tensor, weight_scale: Tensor) -
 def peer(inputs: GemmInputs) -> Contender:
     multiply: Any = _cutlass if inputs.scales else F.linear
     x, weights, scales = inputs.x, inputs.weights, inputs.scales or ()
+    if inputs.scales and inputs.in_blocks:
+        scales = inputs.scales[0], inputs.scales[1].T
     if inputs.gated:
         activate = _silu_and_mul()
         return Contender(lambda index: activate(multiply(x, weights[index], *scales)), tolerance=inputs.tolerance)

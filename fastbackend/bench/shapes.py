@@ -18,19 +18,25 @@ class Shape(NamedTuple):
     n: int  # rows of the weight: for a gated one, those of gate and up together
     k: int
     gated: bool = False
-    fp8: bool = False
+    weights: str = "bf16"  # one of FORMATS
 
     @classmethod
     def parse(cls, text: str) -> "Shape":
         if not (match := re.fullmatch(r"([1-9]\d*)x([1-9]\d*)(:gated)?", text)):
             raise ValueError(f"shape {text!r} must be NxK or NxK:gated, with N and K at least 1")
         shape = cls(int(match[1]), int(match[2]), bool(match[3]))
+        if max(shape.n, shape.k) > 1 << 30:
+            raise ValueError(f"shape {text!r} must have N and K of at most 2^30")
         if shape.gated and shape.n % 2:
             raise ValueError(f"shape {text!r} must have an even N, which counts the rows of both gate and up")
         return shape
 
     def __str__(self) -> str:
-        return f"{self.n}x{self.k}{':gated' if self.gated else ''}{' fp8' if self.fp8 else ''}"
+        return f"{self.n}x{self.k}{':gated' if self.gated else ''}{f' {self.weights}' if self.fp8 else ''}"
+
+    @property
+    def fp8(self) -> bool:
+        return self.weights != "bf16"
 
     @property
     def outputs(self) -> int:

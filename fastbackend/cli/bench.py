@@ -1,6 +1,7 @@
 """`fastbackend bench gemm` and `fastbackend bench attention`."""
 
-from argparse import ArgumentParser, Namespace
+import re
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Sequence
 from functools import partial
 from importlib.util import find_spec
@@ -15,10 +16,22 @@ from fastbackend.bench.peers import PEERS, installed_peers
 from fastbackend.bench.pool import Pool
 from fastbackend.bench.report import Report
 from fastbackend.bench.roofs import measure_roofs
-from fastbackend.cli.common import add_layer_arguments, layers, output_file, positive, progress_bar, require_gpu, stdout
+from fastbackend.cli.common import (
+    add_layer_arguments,
+    layers,
+    output_file,
+    positive,
+    progress_bar,
+    require_distinct,
+    require_gpu,
+    stdout,
+)
 from fastbackend.ops.invariance import set_batch_invariant
+from fastbackend.ops.tuning import user_table_path
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+_GEMM_TITLES = {"bf16": "bf16 GEMM", "fp8": "FP8 GEMM", "fp8-block": "FP8 GEMM, scaled in blocks"}
+_MOST_REQUESTS, _MOST_KEYS = 1 << 16, 1 << 28
 
 
 def add_parser(subparsers: Any) -> None:
@@ -39,7 +52,7 @@ def add_parser(subparsers: Any) -> None:
 
     attention = kernels.add_parser("attention", parents=[shared], help="against FA3, cuDNN and FlashInfer")
     attention.add_argument(
-        "--cases", nargs="+", default=list(GROUPS), metavar="CASE",
+        "--cases", type=_bounded_case, nargs="+", default=list(GROUPS), metavar="CASE",
         help="decode, prefill, shared, split, sharp, or terms REQUESTSxQUERIES/KEYS joined by + "
         "(default: decode prefill)",
     )  # fmt: skip
@@ -54,11 +67,21 @@ def add_parser(subparsers: Any) -> None:
     attention.set_defaults(run=_attention)
 
 
+def _bounded_case(text: str) -> str:
+    """Checked before the host lists every request and page."""
+    terms = [
+        (float(groups or 1) * float(requests), float(shared or 0) + float(own))
+        for groups, requests, shared, own in re.findall(r"(?:(\d+)x)?(\d+)x\d+/(?:(\d+),)?(\d+)", text)
+    ]
+    if sum(count for count, _ in terms) > _MOST_REQUESTS or sum(count * keys for count, keys in terms) > _MOST_KEYS:
+        raise ArgumentTypeError(f"must have at most 2^16 requests and 2^28 keys in all, got {text!r}")
+    return text
+
+
 def _gemm(args: Namespace) -> None:
-    named = dict.fromkeys(shape for _, shape in layers(args)) or [shape._replace(fp8=args.fp8) for shape in SHAPES]
-    shapes = [shape for shape in named if shape.fp8 == args.fp8]  # an FP8 model's LM head has another peer
-    # Tensor cores take e4m3 twice as fast.
-    title, mma_rate = ("FP8 GEMM", 2) if args.fp8 else ("bf16 GEMM", 1)
+    named = dict.fromkeys(shape for _, shape in layers(args)) or [s._replace(weights=args.weights) for s in SHAPES]
+    shapes = [shape for shape in named if shape.weights == args.weights]  # an FP8 model's LM head has another peer
+    title, mma_rate = _GEMM_TITLES[args.weights], 1 if args.weights == "bf16" else 2  # e4m3 goes twice as fast
     _run(args, title, gemm_cases(shapes, args.m), bench_gemm, WEIGHT_STD, mma_rate)
 
 
@@ -84,6 +107,7 @@ def _run(
     if args.plot and not find_spec("matplotlib"):
         raise RuntimeError("--plot needs matplotlib: pip install 'fastbackend[plot]'")
     gpu = require_gpu()
+    require_distinct({"the table that serving reads": user_table_path(gpu), "--json": args.json, "--plot": args.plot})
     set_batch_invariant(args.batch_invariant)
     if args.batch_invariant:
         title += ", batch invariant"

@@ -3,7 +3,8 @@
 import json
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +15,12 @@ from rich.progress import MofNCompleteColumn, Progress
 from fastbackend.bench.models import shape_names
 from fastbackend.bench.shapes import LM_HEAD, Shape, layer_shapes
 from fastbackend.ops.chips import HOPPER
+from fastbackend.ops.gemm_config import FORMATS
 
 
 def positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise ArgumentTypeError(f"must be a whole number of at least 1, got {text!r}")
+    if not text.isdecimal() or not 1 <= float(text) <= 1 << 30:
+        raise ArgumentTypeError(f"must be a whole number of at least 1 and at most 2^30, got {text!r}")
     return int(text)
 
 
@@ -40,6 +42,14 @@ def output_file(text: str) -> Path:
     return path
 
 
+def require_distinct(files: Mapping[str, Path | None]) -> None:
+    """Refuse two of these named files that are one, under any spelling or link."""
+    given = [(name, path) for name, path in files.items() if path]
+    for (first, a), (second, b) in combinations(given, 2):
+        if a.resolve() == b.resolve() or (a.exists() and b.exists() and a.samefile(b)):
+            raise ValueError(f"{second} must not be the same file as {first}, {a}")
+
+
 def add_layer_arguments(parser: ArgumentParser, tokens: Sequence[int]) -> None:
     parser.add_argument(
         "models", nargs="*", metavar="MODEL",
@@ -47,7 +57,12 @@ def add_layer_arguments(parser: ArgumentParser, tokens: Sequence[int]) -> None:
     )  # fmt: skip
     parser.add_argument("--tp", type=positive, nargs="+", metavar="N", help="tensor-parallel sizes (default: 1)")
     parser.add_argument("--shapes", nargs="+", default=[], metavar="NxK", help="weights: 4096x4096, 8192x2048:gated")
-    parser.add_argument("--fp8", action="store_true", help="e4m3 operands, scaled by row, in all but the LM head")
+    formats = parser.add_mutually_exclusive_group()
+    formats.add_argument(
+        "--weights", choices=FORMATS, default="bf16",
+        help="the format of all but the LM head: fp8 is scaled by row, fp8-block by 128 x 128 (default: %(default)s)",
+    )  # fmt: skip
+    formats.add_argument("--fp8", action="store_const", dest="weights", const="fp8", help="short for --weights fp8")
     parser.add_argument(
         "-m", "--m", type=positive, nargs="+", help=f"rows of x (default: {' '.join(map(str, tokens))})"
     )
@@ -59,7 +74,7 @@ def layers(args: Namespace) -> list[tuple[str, Shape]]:
         raise ValueError("--tp needs a MODEL to shard")
     found = [layer for model in args.models for tp in args.tp or [1] for layer in layer_shapes(model, tp).items()]
     found += [(text, Shape.parse(text)) for text in args.shapes]
-    return [(name, shape._replace(fp8=args.fp8 and name != LM_HEAD)) for name, shape in found]
+    return [(name, shape if name == LM_HEAD else shape._replace(weights=args.weights)) for name, shape in found]
 
 
 def require_gpu() -> str:

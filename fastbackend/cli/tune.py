@@ -11,8 +11,16 @@ import torch
 
 from fastbackend.bench.gemm import WEIGHT_STD, GemmCase
 from fastbackend.bench.pool import Pool
-from fastbackend.cli.common import add_layer_arguments, layers, output_file, positive, progress_bar, require_gpu
-from fastbackend.ops.gemm_config import Operands, candidates
+from fastbackend.cli.common import (
+    add_layer_arguments,
+    layers,
+    output_file,
+    positive,
+    progress_bar,
+    require_distinct,
+    require_gpu,
+)
+from fastbackend.ops.gemm_config import FORMATS, Operands, candidates
 from fastbackend.ops.tuning import merge_table, user_table_path
 from fastbackend.tune.tuner import TOKENS, Trial, ranges, tune_case, tuning_sizes
 
@@ -37,6 +45,8 @@ def _tune(args: Namespace) -> None:
         raise ValueError("name a MODEL or --shapes to tune")
     gpu = require_gpu()
     path = args.output or user_table_path(gpu)
+    require_distinct({"the table": path, "--json": args.json})
+    require_distinct({"the table that serving reads": user_table_path(gpu), "--json": args.json})
     merge_table(path, gpu, {})  # a table that cannot be written must fail before the measuring
     sm_count = torch.cuda.get_device_properties().multi_processor_count
     pool = Pool(WEIGHT_STD)
@@ -49,8 +59,8 @@ def _tune(args: Namespace) -> None:
                 for m in tokens:
                     case = GemmCase(m, shape)
                     progress.update(task, description=str(case), completed=len(measured), refresh=True)
-                    operands = Operands.E4M3 if shape.fp8 else Operands.SIXTEEN_BITS
-                    configs = candidates(m, shape.n, shape.k, sm_count, operands)[: args.candidates]
+                    operands = Operands(FORMATS[shape.weights], shape.n, shape.k)
+                    configs = candidates(m, operands, sm_count)[: args.candidates]
                     winner, measured[case] = tune_case(case, configs, pool)
                     if winner:
                         winners[m] = winner.config
@@ -77,7 +87,9 @@ def _gain(winner: Trial, predicted: Trial) -> float:
 
 def _write_measurements(path: Path, gpu: str, sm_count: int, measured: dict[GemmCase, list[Trial]]) -> None:
     rows = [
-        {"m": case.m, **case.shape._asdict(), "rank": rank, **asdict(trial), "config": trial.config._asdict()}
+        {"m": case.m, **case.shape._asdict(), "fp8": case.shape.fp8, "rank": rank}
+        | asdict(trial)
+        | {"config": trial.config._asdict()}
         for case, trials in measured.items()
         for rank, trial in enumerate(trials)
     ]

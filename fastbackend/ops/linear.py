@@ -8,7 +8,7 @@ from torch import Size, Tensor
 
 from fastbackend.ops import reference
 from fastbackend.ops.gemm_choice import best_config
-from fastbackend.ops.gemm_config import GemmConfig, Operands
+from fastbackend.ops.gemm_config import GemmConfig, Kind, Operands
 from fastbackend.ops.invariance import is_batch_invariant
 from fastbackend.ops.library import define_op, launch
 
@@ -34,12 +34,12 @@ def output_shape(x_shape: Size, weight_shape: Size, gated: bool) -> tuple[int, .
 
 @lru_cache(maxsize=1 << 16)
 def _shape_and_config(
-    x_shape: Size, weight_shape: Size, gated: bool, operands: Operands, device: int, invariant: bool, after_gemm: bool
+    x_shape: Size, weight_shape: Size, gated: bool, kind: Kind, device: int, invariant: bool, after_gemm: bool
 ) -> tuple[tuple[int, ...], GemmConfig]:
     """The output's shape comes with the config, so that a repeated call costs the host one lookup."""
     shape = output_shape(x_shape, weight_shape, gated)
     n, k = weight_shape
-    return shape, best_config(x_shape[:-1].numel(), n, k, gated, operands, device, invariant, after_gemm)
+    return shape, best_config(x_shape[:-1].numel(), Operands(kind, n, k, invariant), gated, device, after_gemm)
 
 
 def _as_matrices(x: Tensor, out: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
@@ -56,14 +56,14 @@ def prepare(
     x: Tensor,
     weight: Tensor,
     gate: int,
-    operands: Operands,
+    kind: Kind,
     after_gemm: bool,
     out_dtype: torch.dtype | None,
     out: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor, GemmConfig]:
     """`x` as a matrix, the output as it is returned and as a matrix, and the config to use."""
     shape, config = _shape_and_config(
-        x.shape, weight.shape, gate > 0, operands, x.get_device(), is_batch_invariant(), after_gemm
+        x.shape, weight.shape, gate > 0, kind, x.get_device(), is_batch_invariant(), after_gemm
     )
     if out is None:
         out = x.new_empty(*shape, dtype=out_dtype)  # torch parses loose sizes faster than a tuple
@@ -84,7 +84,7 @@ def run_gemm(
     config: GemmConfig | None = None,
 ) -> Tensor:
     """The body of both ops. The tuner and the tests pass `config` to run one particular kernel."""
-    x, result, out, best = prepare(x, weight, gate, Operands.SIXTEEN_BITS, after_gemm, None, out)
+    x, result, out, best = prepare(x, weight, gate, Kind.SIXTEEN_BITS, after_gemm, None, out)
     if not launch("gemm", x, weight, bias, gate, constant_weight, out, *config or best):
         out.copy_(reference_product(x, weight, bias, gate))
     return result

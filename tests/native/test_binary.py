@@ -8,8 +8,7 @@ from importlib.metadata import distribution
 
 import pytest
 
-from fastbackend.ops.gemm_config import tiles
-from fastbackend.ops.library import library_path
+from fastbackend.ops.library import entry_point, library_path
 
 EVERYWHERE = {
     "plan_prefixes_kernel": 1,
@@ -21,7 +20,7 @@ EVERYWHERE = {
 }
 FAMILIES = {
     "sm_90a": {
-        "gemm_kernel": 2 * len({(rows, -(-tokens // 16), tokens == 8) for rows, tokens in tiles()}),
+        "gemm_kernel": sum(entry_point("gemm_format_sizes")()),
         "attention_kernel": 2 * (5 + 4),
         **EVERYWHERE,
     },

@@ -119,8 +119,8 @@ def scaled_linear(device, m=16, n=256, k=256, blocks=False):
     )
 
 
-def scaled_gated_linear(device):
-    arguments = scaled_linear(device, blocks=True).arguments
+def scaled_gated_linear(device, m=16, n=256, **options):
+    arguments = scaled_linear(device, m, n, blocks=True).arguments | options
     del arguments["bias"], arguments["out"]
     return Call(fastbackend.scaled_gated_linear, **arguments)
 
@@ -153,6 +153,7 @@ CALLS = {
     "add_rms_norm": add_rms_norm,
     "e4m3_linear": scaled_linear,
     "e4m3_gated_linear": scaled_gated_linear,
+    "e4m3_gated_to_blocks": partial(scaled_gated_linear, out_block=True),
     "e4m3_quantize": quantize,
     "e4m3_quantize_blocks": partial(quantize, block=True),
     "e4m3_rms_norm": quantized_rms_norm,
@@ -165,10 +166,18 @@ GPU_CALLS = {
     "split_linear": partial(linear, m=4, n=128, k=8192),
     "large_linear": partial(linear, m=1024, n=2048),
     "e4m3_large_linear": partial(scaled_linear, m=4096, n=2048),
+    "e4m3_large_gated_to_blocks": partial(scaled_gated_linear, m=4096, n=2048, out_block=True),
     "split_attention": partial(paged_attention, requests=[(1, 5000), (2, 30)], planned=True, max_query_len=1),
     "prefill_attention": partial(paged_attention, requests=[(300, 2000)], planned=True, max_query_len=300),
 }
-_HOPPER_ONLY = ("e4m3_linear", "e4m3_gated_linear", "e4m3_large_linear", "e4m3_attention")
+_HOPPER_ONLY = (
+    "e4m3_linear",
+    "e4m3_gated_linear",
+    "e4m3_large_linear",
+    "e4m3_gated_to_blocks",
+    "e4m3_large_gated_to_blocks",
+    "e4m3_attention",
+)
 
 
 def named(calls):

@@ -5,6 +5,9 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
+from fastbackend.ops.gemm_config import Operands
+from fastbackend.ops.scaled_linear import kind_of
+
 from .compare import Expected
 from .memory import E4M3, assert_padding_untouched, padded, padded_copy
 
@@ -73,6 +76,7 @@ class ScaledProduct(Product):
         x, x_scale, exact_x = _scaled(device, m, k, scaling[0], 1, 1)
         weight, weight_scale, exact_weight = _scaled(device, n * (1 + self.gated), k, scaling[1], 128, k**-0.5)
         self.operands = x, weight, x_scale, weight_scale
+        self.described = Operands(kind_of(x_scale, weight_scale), *weight.shape)
         self.bias = padded_copy(torch.randn(n, dtype=dtype, device=device)) if kind == "bias" else None
         function = _FUNCTIONS[self.gate]
         # Tensor cores sum e4m3 products with too few bits for fp16's standard, so bf16's is asked of both.

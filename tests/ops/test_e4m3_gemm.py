@@ -8,8 +8,8 @@ import torch
 
 import fastbackend
 from fastbackend.ops import gemm_config
-from fastbackend.ops.gemm_config import NOTHING, GemmConfig, Operands
-from fastbackend.ops.scaled_linear import operands_for, run_scaled_gemm
+from fastbackend.ops.gemm_config import NOTHING, GemmConfig, Kind, Operands
+from fastbackend.ops.scaled_linear import run_scaled_gemm
 
 from .compare import DTYPES, Failures, assert_same_bits, assert_values, name_of
 from .memory import E4M3, assert_padding_untouched, padded, padded_copy, poison
@@ -49,15 +49,36 @@ def test_llama_layers(n, k, kind, m, scaling):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("scaling", "kind"), [("row", "bias"), ("row", "gated"), ("block", "gated")])
-@pytest.mark.parametrize("shape", [(37, 203, 272), (300, 523, 4176), (1100, 6920, 400)], ids=name_of)
+@pytest.mark.parametrize("kind", ["bias", "gated"])
+@pytest.mark.parametrize(
+    ("shape", "scaling"),
+    [
+        *combinations([(37, 203, 272), (300, 523, 4176), (1100, 6920, 400)], ["row", "block"]),
+        # Multiples of 64 rows reach the kernels with tokens on the 64-row side, and a long K those that park sums.
+        *combinations([(37, 64, 272), (300, 576, 4176), (1100, 6976, 400)], ["block"]),
+        ((700, 6920, 16528), "row"),
+    ],
+    ids=name_of,
+)
 def test_every_kernel(shape, scaling, kind):
-    product = ScaledProduct("cuda", shape, (scaling, scaling), kind)
-    operands, failures = operands_for(*product.operands[2:]), Failures()
-    for config in *legal_configs(shallow=False), *tail_configs():
-        if config.splits in (1, 3) and gemm_config.suits(config, shape[2], operands):
+    product, failures = ScaledProduct("cuda", shape, (scaling, scaling), kind), Failures()
+    for config in *legal_configs(False, product.described), *tail_configs(product.described):
+        if config.splits in (1, 3, 16) and (shape[2] < 16384 or config.tokens > 128):
             arguments = *product.operands, product.bias, product.gate, config.splits == 1, True, torch.bfloat16, None
             failures.run(str(config), product.check_into, partial(run_scaled_gemm, *arguments, config=config), True)
+    failures.assert_none()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["bias", "gelu"])
+def test_every_block_kernel_gives_the_same_bits(kind):
+    """In fp16, with the shallowest ring, and with output of either alignment."""
+    product, failures = ScaledProduct("cuda", (300, 576, 1040), ("block", "block"), kind, torch.float16), Failures()
+    run = partial(run_scaled_gemm, *product.operands, product.bias, product.gate, True, True, torch.float16, None)
+    first = run(config=GemmConfig(64, 8, 1, NOTHING, 4))
+    for config in legal_configs(True, product.described._replace(invariant=True)):
+        failures.run(str(config), assert_same_bits, run(config=config), first)
+        failures.run(str(config), product.check_into, partial(run, config=config), False)
     failures.assert_none()
 
 
@@ -69,7 +90,9 @@ def test_leading_dimensions(device):
     )
 
 
-@pytest.mark.parametrize(("m", "n", "k"), [(16, 128, 65536), (2048, 2048, 16384), (2048, 2048, 32768)])
+@pytest.mark.parametrize(
+    ("m", "n", "k"), [(16, 128, 65536), (2048, 2048, 16384), (2048, 2048, 32768), (2048, 4096, 131072)]
+)
 @pytest.mark.gpu
 def test_long_sums_do_not_stall(m, n, k):
     assert_values(fastbackend.scaled_linear(ones("cuda", m, k), ones("cuda", n, k), 1.0, 1.0), k)
@@ -100,15 +123,24 @@ def test_a_poisoned_row_leaves_the_others_alone(device, scaling):
     assert_same_bits(fastbackend.scaled_linear(*operands)[:3], before[:3])
 
 
-@pytest.mark.parametrize(("k", "operands"), [(4096, Operands.E4M3_BLOCKS), (16400, Operands.E4M3)])
-def test_large_tiles_are_neither_chosen_nor_run_where_they_would_be_wrong(k, operands):
-    assert max(config.tokens for config in gemm_config.candidates(4096, 4096, 4096, 132, Operands.E4M3)) == 256
-    assert max(max(config[:2]) for config in gemm_config.candidates(4096, 4096, k, 132, operands)) == 128
-    scaling = "block" if operands == Operands.E4M3_BLOCKS else "row"
-    product = ScaledProduct("cpu", (2, 8, k), ("row", scaling))
-    with pytest.raises(ValueError, match="at most 128 by 128"):
+@pytest.mark.gpu
+def test_parked_sums_keep_tokens_apart():
+    x, *_ = operands = ScaledProduct("cuda", (256, 128, 16528), ("row", "row")).operands
+    config = GemmConfig(128, 256, 1, NOTHING, 4)
+    run = partial(run_scaled_gemm, *operands, None, 0, False, True, torch.float16, config=config)
+    before = run()
+    poison(x[1::2])
+    assert_same_bits(run()[::2], before[::2])
+
+
+@pytest.mark.parametrize(("k", "scaling"), [(4096, "block"), (16400, "row")])
+def test_tiles_that_only_sum_in_tensor_cores_are_neither_chosen_nor_run_where_they_would_be_wrong(k, scaling):
+    product = ScaledProduct("cpu", (2, 64, k), ("row", scaling))
+    assert (192, 192) in gemm_config.tiles(Operands(Kind.E4M3, 64, 4096))
+    assert (192, 192) not in gemm_config.tiles(product.described)
+    with pytest.raises(ValueError, match="no kernel for these operands"):
         run_scaled_gemm(
-            *product.operands, None, 0, False, True, torch.bfloat16, config=GemmConfig(128, 256, 1, NOTHING, 4)
+            *product.operands, None, 0, False, True, torch.bfloat16, config=GemmConfig(192, 192, 1, NOTHING, 4)
         )
 
 
@@ -116,3 +148,11 @@ def test_out_dtype_must_be_a_dtype(device):
     x, one = torch.zeros(16, 16, device=device).to(torch.float8_e4m3fn), torch.ones(1, device=device)
     with pytest.raises(TypeError, match=r"out_dtype must be a torch\.dtype, got 'bfloat16'"):
         run_scaled_gemm(x, x, one, one, None, 0, False, True, "bfloat16")
+
+
+@pytest.mark.parametrize("value", [0, -1.0, float("nan")])
+@pytest.mark.parametrize("name", ["x_scale", "weight_scale", "out_scale"])
+def test_a_number_that_is_no_scale_is_refused(name, value):
+    scales = {"x_scale": 1.0, "weight_scale": 1.0, "out_scale": 1.0, name: value}
+    with pytest.raises(ValueError, match=f"{name} must be positive"):
+        fastbackend.scaled_gated_linear(ones("cpu", 2, 16), ones("cpu", 32, 16), **scales)

@@ -6,12 +6,11 @@ import pytest
 import torch
 
 import fastbackend
-from fastbackend.ops import gemm_config
-from fastbackend.ops.gemm_config import NOTHING, Operands
-from fastbackend.ops.scaled_linear import run_scaled_gemm
+from fastbackend.ops.gemm_config import NOTHING, holds_output_blocks
+from fastbackend.ops.scaled_linear import run_gemm_to_blocks, run_scaled_gemm
 
 from .batches import Batch, hints
-from .compare import DTYPES, Expected, Failures, name_of
+from .compare import DTYPES, Expected, Failures, assert_same_bits, name_of
 from .memory import E4M3, assert_padding_untouched, padded
 from .products import ScaledProduct
 from .test_attention import where  # noqa: F401
@@ -40,9 +39,10 @@ def test_gated_product(device, scaling):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("shape", [(5, 208, 272), (1100, 3472, 400)], ids=name_of)
-def test_every_gemm_kernel(shape):
-    product, failures = ScaledProduct("cuda", shape, ("row", "row"), "gated"), Failures()
+@pytest.mark.parametrize("scaling", ["row", "block"])
+@pytest.mark.parametrize("shape", [(5, 224, 272), (1100, 3488, 400)], ids=name_of)
+def test_every_gemm_kernel(shape, scaling):
+    product, failures = ScaledProduct("cuda", shape, (scaling, scaling), "gated"), Failures()
     run = partial(run_scaled_gemm, *product.operands, None, 1, True, True, E4M3, out_scale=torch.tensor(SCALE).cuda())
 
     def check(config):
@@ -50,9 +50,44 @@ def test_every_gemm_kernel(shape):
         check_quantized(out, product.expected)
         assert_padding_untouched(out)
 
-    for config in legal_configs(shallow=False):
-        if config.splits < 3 and config.multicast == NOTHING and gemm_config.suits(config, shape[2], Operands.E4M3):
+    for config in legal_configs(False, product.described):
+        if config.splits < 3 and config.multicast == NOTHING:
             failures.run(str(config), check, config)
+    failures.assert_none()
+
+
+def check_blocks(got, wide):
+    __tracebackhide__ = True
+    for part, expected in zip(got, fastbackend.quantize(wide, block=True), strict=True):
+        assert_same_bits(part, expected)
+        assert part.stride() == expected.stride()
+
+
+@pytest.mark.parametrize("scaling", ["row", "block"])
+@pytest.mark.parametrize("shape", [(0, 128, 256), (37, 336, 400), (2051, 2048, 256)], ids=name_of)
+def test_output_in_blocks_is_what_quantize_makes(device, shape, scaling):
+    product = ScaledProduct(device, (max(shape[0], 2), *shape[1:]), (scaling, scaling), "gelu")
+    x, weight, x_scale, weight_scale = product.operands
+    run = partial(
+        fastbackend.scaled_gated_linear,
+        x[: shape[0]],
+        weight,
+        x_scale[: shape[0]],
+        weight_scale,
+        activation="gelu_tanh",
+    )
+    check_blocks(run(out_block=True), run())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(5, 128, 272), (1100, 3456, 400)], ids=name_of)
+def test_every_kernel_that_holds_blocks(shape):
+    product, failures = ScaledProduct("cuda", shape, ("block", "block"), "gated"), Failures()
+    arguments = *product.operands, None, 1, True, True, torch.bfloat16
+    for config in *legal_configs(False, product.described), *legal_configs(True, product.described):
+        if holds_output_blocks(config, product.described):
+            got = run_gemm_to_blocks(*product.operands, 1, True, True, config)
+            failures.run(str(config), check_blocks, got, run_scaled_gemm(*arguments, config=config))
     failures.assert_none()
 
 
@@ -75,6 +110,10 @@ def test_outputs_that_cannot_be_quantized_are_refused(device):
     product = ScaledProduct(device, (2, 24, 64), ("row", "row"), "gated")
     with pytest.raises(ValueError, match=r"out_scale needs .* a multiple of 16 columns, got 24"):
         fastbackend.scaled_gated_linear(*product.operands, out_scale=1.0)
+    with pytest.raises(ValueError, match=r"out_block needs .* a multiple of 16, got \[2, 64\] and \[48, 64\]"):
+        fastbackend.scaled_gated_linear(*product.operands, out_block=True)
+    with pytest.raises(ValueError, match="out_scale must be None if out_block"):
+        fastbackend.scaled_gated_linear(*product.operands, out_scale=1.0, out_block=True)
     with pytest.raises(ValueError, match="multiple of 16 with out_scale, got 72"):
         Batch(device, [(1, 5)], size=72).run(out_scale=1.0)
     batch = Batch(device, [(1, 5)])

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from fastbackend.ops import gemm_config
-from fastbackend.ops.gemm_config import MULTICASTS, NOTHING, WEIGHTS, GemmConfig
+from fastbackend.ops.gemm_config import MULTICASTS, NOTHING, WEIGHTS, GemmConfig, Kind, Operands
 from fastbackend.ops.linear import run_gemm
 
 from .compare import Failures, name_of
@@ -22,18 +22,22 @@ FEWER_TOKENS_THAN_SHARERS = (3, 520, 200), True
 RING_WRAPS = (300, 523, 4168), True
 MORE_TILES_THAN_SMS = (1100, 6920, 200), True
 
-
-def legal_configs(shallow):
-    for (rows, tokens), splits, multicast in combinations(gemm_config.tiles(), range(1, 9), MULTICASTS):
-        depths = range(1, gemm_config.max_stages(rows, tokens, splits) + 1)
-        configs = (GemmConfig(rows, tokens, splits, multicast, stages) for stages in depths)
-        legal = [config for config in configs if gemm_config.problem(config) is None]
-        yield from legal[:1] if shallow else legal[-1:]
+SIXTEEN_BITS = Operands(Kind.SIXTEEN_BITS, 1, 8)
 
 
-def tail_configs():
-    for (rows, tokens), tail, multicast in combinations(gemm_config.tiles(), (64, 104), (NOTHING, WEIGHTS)):
-        yield GemmConfig(rows, tokens, 1, multicast, gemm_config.max_stages(rows, tokens, 1), tail)
+def legal_configs(shallow, operands=SIXTEEN_BITS):
+    for (rows, tokens), splits, multicast in combinations(gemm_config.tiles(operands), (*range(1, 9), 16), MULTICASTS):
+        stages = 2 if shallow else gemm_config.max_stages(rows, tokens, operands, splits)
+        config = GemmConfig(rows, tokens, splits, multicast, stages)
+        if gemm_config.problem(config, operands) is None:
+            yield config
+
+
+def tail_configs(operands=SIXTEEN_BITS):
+    for (rows, tokens), tail, multicast in combinations(gemm_config.tiles(operands), (64, 104), (NOTHING, WEIGHTS)):
+        config = GemmConfig(rows, tokens, 1, multicast, gemm_config.max_stages(rows, tokens, operands, 1), tail)
+        if gemm_config.problem(config, operands) is None:
+            yield config
 
 
 def check_all(case, kind, dtype, shallow=False, configs=None):

@@ -21,9 +21,10 @@
 #include <iterator>
 
 #include "common/ring.cuh"
-#include "gemm/epilogue.cuh"
-#include "gemm/seat.cuh"
+#include "gemm/epilogue/reduce.cuh"
+#include "gemm/epilogue/rows_by_tokens.cuh"
 #include "gemm/sm100/shape.h"
+#include "gemm/tiles/cluster_place.cuh"
 #include "ptx/launch_control.cuh"
 #include "ptx/tcgen05.cuh"
 
@@ -32,13 +33,13 @@ namespace fastbackend::gemm::sm100 {
 constexpr int kStoreWarps = kRows / 16;
 enum Warp { kWeightWarp = kStoreWarps, kTokenWarp, kMultiplyWarp, kScheduleWarp, kWarps };
 
-struct Pair : Seat {
+struct Pair : ClusterPlace {
   uint32_t shared;
   Control& control;
   int stages;
 
   __device__ Pair(const Params& params, char* memory, Layout layout)
-      : Seat(params),
+      : ClusterPlace(params),
         shared(ptx::shared_address(memory)),
         control(*reinterpret_cast<Control*>(memory + layout.control())),
         stages(layout.stages()) {}
@@ -87,13 +88,13 @@ __device__ void load(const Params& params, const Pair& pair) {
   constexpr Layout kLayout{kTokens};
   constexpr int kBytes = kWeights ? kLayout.tile().weight_bytes() : kLayout.token_bytes();
   const CUtensorMap& map = kWeights ? params.weight_map : params.x_map;
-  const auto policy = ptx::CachePolicy::for_data(kWeights && params.order.token_units <= 2);
+  const auto policy = ptx::CachePolicy::for_data(kWeights && params.tiles.reads_weights_once());
   Ring ring = pair.stage_ring();
 
   // Constant weights fill the ring while the previous kernel drains. Nothing follows from that without the tokens.
   if (!kWeights || !params.constant_weight) ptx::wait_for_previous_kernel();
   for_each_unit(params, pair, [&](int unit) {
-    const TileOrigin origin = params.order.origin(unit, pair.member);
+    const TileOrigin origin = params.tiles.origin(unit, pair.member);
     const int row = kWeights ? origin.row : origin.token + pair.member * (kTokens / 2);
     int4 at = kWeights && params.gated ? int4{0, 0, 0, row >> 4} : int4{0, row, 0, 0};
 #pragma unroll 1
@@ -146,12 +147,13 @@ __device__ void store(const Params& params, const Pair& pair, uint32_t tmem, int
   constexpr Layout kLayout{kTokens};
   // Two warps reach the same 32 lanes, and take 16 each. The epilogues number warps by their rows.
   const int part = 2 * (warp % 4) + warp / 4;
-  TileStore<kRows, kTokens> output{pair.shared + kLayout.staging()};
+  using Sums = RowsByTokens<kRows, kTokens>;
+  Sums output{pair.shared + kLayout.staging()};
   Ring ring = pair.sum_ring();
 
   ptx::wait_for_previous_kernel();
   for_each_unit(params, pair, [&](int unit) {
-    const TileOrigin origin = params.order.origin(unit, pair.member);
+    const TileOrigin origin = params.tiles.origin(unit, pair.member);
     float sums[kTokens / 2];
     ptx::wait_for_tmem(ring.full(), ring.lap, "a full accumulator");
 #pragma unroll
@@ -163,7 +165,7 @@ __device__ void store(const Params& params, const Pair& pair, uint32_t tmem, int
     ring.advance();
 
     if (params.reduces) {
-      reduce_tile<kRows, kTokens>(params, sums, pair.shared, origin, part, pair.split, pair.member);
+      reduce_tile<Sums>(params, sums, pair.shared, origin, part, pair.split, pair.member);
     } else {
       params.gated ? output.template store<Output::kGated>(params, sums, origin, kTokens, part)
                    : output.template store<Output::kPlain>(params, sums, origin, kTokens, part);

@@ -8,6 +8,7 @@
 #include "attention/plan/planner.h"
 #include "attention/sm100/kernel.cuh"
 #include "gemm/gemm.cu"
+#include "gemm/launches.cc"
 #include "gemm/sm100/kernel.cuh"
 
 using namespace fastbackend;
@@ -42,8 +43,7 @@ void launch_kernel(const void* kernel, std::atomic<uint64_t>&, Grid grid, const 
   std::memcpy(recording->params, params, recording->params_bytes);
 }
 
-template <bool kE4m3>
-void gemm::launch_sm90(const Params&, Queue) {}
+std::span<const gemm::Format> gemm::formats() { return {}; }
 template <class Element, class Stored>
 void attention::launch_sm90(const Params&, Width, Queue) {}
 
@@ -55,7 +55,8 @@ static_assert(greater(sizeof(gemm::Params), sizeof(attention::Params)) <= sizeof
 extern "C" void record_gemm(Launch* launch, void* const* tensors, int sms, int m, int n, int k, int out_stride,
                             int gated) {
   recording = launch, launch->params_bytes = sizeof(gemm::Params);
-  gemm::run({.dtype = Dtype::kBf16,
+  gemm::run({.operands = {gemm::Operands::kSixteenBits, n, k},
+             .dtype = Dtype::kBf16,
              .x = {tensors[0], {m, k}, {k, 1}},
              .weight = {tensors[1], {n, k}, {k, 1}},
              .out = {tensors[3], {m, gated ? n / 2 : n}, {out_stride, 1}},

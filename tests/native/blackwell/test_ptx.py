@@ -100,7 +100,8 @@ TWO_STEPS = check_attention, dict(q_lens=[4], kv_lens=[200], size=64)
 GEMM, ATTENTION = "gemm/sm100/kernel.cuh", "attention/sm100/"
 BUGS = {
     "staging is refilled while TMA reads it": (
-        THREE_TILES, "gemm/epilogue.cuh", "if (!whole) ptx::wait_for_tma_stores();", "", "potential_race",
+        THREE_TILES, "gemm/epilogue/rows_by_tokens.cuh", "if (!whole) ptx::wait_for_tma_stores();", "",
+        "potential_race",
     ),
     "a ticket is released by too few": (
         THREE_TILES, GEMM, "(kStoreWarps + 2) + 1)", "(kStoreWarps + 2))", "not_wellsynced",

@@ -6,13 +6,13 @@
 
 namespace fastbackend::gemm {
 
-struct Seat {
+struct ClusterPlace {
   int cluster = ptx::cluster_index();
   int member;  // of its group
   int split;
   Range steps;
 
-  __device__ explicit Seat(const Params& params) {
+  __device__ explicit ClusterPlace(const Params& params) {
     member = ptx::rank_in_cluster() & ((1 << params.group_shift) - 1);
     split = ptx::rank_in_cluster() >> params.group_shift;
     steps = params.steps.part(split);

@@ -1,4 +1,4 @@
-// The factors that turn a tile's products of e4m3 values into real ones.
+// The factors that turn a tile's products of e4m3 values into real ones, where they do not change along K.
 #pragma once
 
 #include "gemm/params.h"
@@ -9,32 +9,30 @@ namespace fastbackend::gemm {
 // A thread's accumulators span two weight rows and a quarter of the tokens. That many factors would not fit in its
 // registers while the MMAs run, so each lane keeps those of every 32nd token and the warp trades them at their use.
 template <int kTokens>
-struct TileScales {
+struct RowScales {
   float rows[2];
   float tokens[ceil_div(kTokens, 32)];
 
-  __device__ void load(const Params& params, TileOrigin origin, int warp, int block) {
+  __device__ void load(const Params& params, TileOrigin origin, int warp) {
     const int lane = ptx::lane(), first = origin.row + 16 * warp;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = (params.gated ? first / 2 + half * (params.n / 2) : first + 8 * half) + lane / 4;
-      rows[half] = __ldcg(params.weight_scale.at(lesser(row, params.n - 1), block));
+      rows[half] = __ldcg(params.weight_scale.at(lesser(row, params.n - 1), 0));
     }
 #pragma unroll
     for (int i = 0; i < ceil_div(kTokens, 32); ++i) {
-      tokens[i] = __ldcg(params.x_scale.at(lesser(origin.token + 32 * i + lane, params.m - 1), block));
+      tokens[i] = __ldcg(params.x_scale.at(lesser(origin.token + 32 * i + lane, origin.token_end - 1), 0));
     }
   }
 
-  // Calls `use(i, factor)` for each accumulator.
-  template <class Use>
-  __device__ void for_each(Use use) const {
+  __device__ void apply(float (&sums)[kTokens / 2]) const {
 #pragma unroll
     for (int i = 0; i < kTokens / 4; ++i) {
       const int token = i / 2 * 8 + i % 2, at = i / 2 * 4 + i % 2;
       const float factor = __shfl_sync(ptx::kAllLanes, tokens[token / 32], token % 32 + 2 * (ptx::lane() % 4));
-      use(at, factor * rows[0]);
-      use(at + 2, factor * rows[1]);
+      sums[at] *= factor * rows[0];
+      sums[at + 2] *= factor * rows[1];
     }
   }
 };

@@ -1,3 +1,0 @@
-#include "gemm/sm90/kernel.cuh"
-
-template void fastbackend::gemm::launch_sm90<false>(const Params&, Queue);
