@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from vllm.config import VllmConfig
+from vllm.config import PassConfig, VllmConfig
 from vllm.config.vllm import OPTIMIZATION_LEVEL_TO_CONFIG
 from vllm.distributed import (
     ensure_model_parallel_initialized,
@@ -76,6 +76,7 @@ def _pretend_default_passes() -> None:
         ):
             return default(config)
 
+    PassConfig.flashinfer_max_size = lambda *_: None  # Its table is in a module that needs vLLM's kernels.
     for level in OPTIMIZATION_LEVEL_TO_CONFIG.values():
         passes = level["compilation_config"]["pass_config"]
         if callable(passes["fuse_allreduce_rms"]):
