@@ -223,6 +223,12 @@ def test_changed_attention_contract_goes_to_stock_code(checkpoint, log_lines, mo
     assert f"attention x2 (fastbackend cannot attach to this release: {reason})" in log_lines[0]
 
 
+def test_changed_fp8_contract_costs_only_the_fp8_layers(checkpoint, log_lines, monkeypatch):
+    monkeypatch.setattr("fastbackend.engines.vllm.fp8.Kernel.__abstractmethods__", frozenset({"prepare"}))
+    assert parts_in_use(start(checkpoint())) == {"attention", "linear", "fusion"}
+    assert "LinearKernel needs prepare)" in log_lines[0]
+
+
 def test_missing_registry_leaves_vllm_alone(log_lines, monkeypatch):
     monkeypatch.delattr(registry, "register_backend")
     stock_init = WorkerBase.__init__

@@ -126,7 +126,7 @@ def fp8_objection(config: VllmConfig) -> str | None:
     if envs.VLLM_BATCH_INVARIANT:  # vLLM's FP8 methods then go round their kernel.
         return "FP8 with VLLM_BATCH_INVARIANT"
     if maps_weights(config):
-        return "another process laid out the weights"
+        return "the weights are shared with another process"
     named = getattr(config.kernel_config, "linear_backend_per_quant", None) or {}
     if backends := {named.get(scheme) for scheme in ("fp8_w8a8", "fp8_block_w8a8")} - {None, "auto"}:
         return f"{' and '.join(sorted(map(str, backends)))} was asked for"
@@ -148,6 +148,8 @@ def selecting_fp8_kernel() -> Iterator[None]:
 
     vLLM's `register_linear_kernel` would put it last in line, where it is never reached.
     """
+    if missing := sorted(Kernel.__abstractmethods__):  # Later, this would stop the start.
+        raise TypeError(f"{_Base.__name__} needs {', '.join(missing)}")
     stock_choose = kernels.choose_scaled_mm_linear_kernel
     # vLLM asks the same question for int8, and for FP8 weights with 16-bit activations.
     fp8_lists = kernels._POSSIBLE_FP8_KERNELS, kernels._POSSIBLE_FP8_BLOCK_KERNELS
