@@ -2,7 +2,7 @@
 
 import pytest
 
-from fastbackend.engines.support import EXPERIMENTAL_SM100, chip_objection, head_size_objection, version_objection
+from fastbackend.engines.support import EXPERIMENTAL_SM100, chip_objection, head_size_objection
 
 
 @pytest.mark.parametrize(("value", "taken"), [("", {(9, 0)}), ("0", {(9, 0)}), ("1", {(9, 0), (10, 0)})])
@@ -17,12 +17,6 @@ def test_a_mistyped_opt_in_is_refused_on_any_chip(monkeypatch, chip):
     monkeypatch.setenv(EXPERIMENTAL_SM100, "yes")
     with pytest.raises(ValueError, match="must be 0, 1 or empty, got 'yes'"):
         chip_objection(chip)
-
-
-def test_a_tested_version_covers_the_releases_that_begin_with_it():
-    releases = ["0.5.1", "0.5.17", "0.5.17.post1", "0.5.170", "1.0.1+cu130", "1.0.10"]
-    tested = [release for release in releases if version_objection("sglang", release) is None]
-    assert tested == ["0.5.17", "0.5.17.post1", "1.0.1+cu130"]
 
 
 def test_head_size_limit_follows_the_chip():

@@ -1,11 +1,9 @@
-"""Which GPUs, engine releases and layers the adapters take. An objection is the reason to leave one to stock code.
+"""Which GPUs, drivers and layers the adapters take. An objection is the reason to leave one to stock code.
 
 Nothing here imports an engine.
 """
 
 import os
-import re
-from pkgutil import resolve_name
 
 import torch
 
@@ -13,9 +11,8 @@ from fastbackend.ops.chips import BLACKWELL, HOPPER, max_head_size
 
 EXPERIMENTAL_SM100 = "FASTBACKEND_EXPERIMENTAL_SM100"
 
-# By the name of the distribution. A version stands for every release that begins with it.
+# By the name of the distribution.
 ENGINE_NAMES = {"vllm": "vLLM", "sglang": "SGLang"}
-TESTED_VERSIONS = {"vllm": ("0.26", "0.35"), "sglang": ("0.5.17", "1.0.1")}
 
 # The major version of CUDA that the library links, and the first drivers that have it.
 _CUDA, _DRIVER = 13, 580
@@ -62,31 +59,6 @@ def chip_objection(capability: tuple[int, int] | None) -> str | None:
     if capability == BLACKWELL:
         return f"the kernels for compute capability 10.0 have never been run: {EXPERIMENTAL_SM100}=1 turns them on"
     return f"the GPU has compute capability {capability[0]}.{capability[1]}, and the kernels need 9.0"
-
-
-def version_objection(engine: str, version: str) -> str | None:
-    """Fusion replaces `forward` methods, so it is only safe in releases where we know what they compute."""
-    tested = TESTED_VERSIONS[engine]
-    if any(re.match(rf"{re.escape(known)}(?!\d)", version) for known in tested):
-        return None
-    return f"{ENGINE_NAMES[engine]} {version} is neither {' nor '.join(tested)}"
-
-
-def version_warning(engine: str, version: str) -> str | None:
-    objection = version_objection(engine, version)
-    return objection and f"fastbackend is not tested with this release, and leaves fusion off: {objection}"
-
-
-def require_hooks(engine: str, version: str, *names: str) -> None:
-    """Check that each `module` or `module:attribute` exists. An adapter's module stands for all that it imports."""
-    for name in names:
-        try:
-            resolve_name(name if ":" in name else f"{name}:")
-        except (ImportError, AttributeError) as error:
-            raise RuntimeError(
-                f"fastbackend cannot attach to {ENGINE_NAMES[engine]} {version}: {error}. "
-                f"Install {engine} {' or '.join(TESTED_VERSIONS[engine])}, or choose another attention backend"
-            ) from error
 
 
 def dtype_objection(dtype: torch.dtype) -> str | None:
