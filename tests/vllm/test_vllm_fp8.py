@@ -92,7 +92,7 @@ def test_modelopt_checkpoints(checkpoint, log_lines, algorithm, extent, static):
 
 
 def test_a_method_that_rotates_its_input_is_not_bypassed(checkpoint, log_lines, monkeypatch):
-    hadamard = reduce(torch.kron, [torch.tensor([[1.0, 1], [1, -1]])] * 7) / 128**0.5
+    hadamard = reduce(torch.kron, [torch.tensor([[1, 1], [1, -1]]).float()] * 7) / 128**0.5
     if not torch.cuda.is_available():
         monkeypatch.setattr(_custom_ops, "hadacore_transform", lambda x, **_: (x.float() @ hadamard).to(x.dtype))
     rotated = "q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"

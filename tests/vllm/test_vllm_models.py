@@ -7,7 +7,8 @@ import pytest
 import torch
 import vllm
 from random_model import LLAMA3_ROPE
-from vllm_engine import assert_matches_transformers, start
+from vllm.model_executor.models.registry import ModelRegistry
+from vllm_engine import assert_close, assert_matches_transformers, logits_of, start
 
 from fastbackend.ops import reference
 
@@ -40,10 +41,13 @@ MODELS = {
     "mistral": ("mistral", dict(sliding_window=9), ALL_FUSED),
     "q scaled by position": ("mistral", LLAMA4_SCALING, "RoPE+KV write x2 (q, k and v get more than"),
     "phi3": ("phi3", dict(rope_parameters=LONG_ROPE, original_max_position_embeddings=16), ALL_FUSED),
-    "phi2": ("phi", dict(num_key_value_heads=4), "RoPE+KV write x2. Left to stock: gate/up x2 (the MLP is not"),
+    "phi2": (
+        "phi",
+        dict(num_key_value_heads=4, intermediate_size=512),
+        "RoPE+KV write x2. Left to stock: gate/up x2 (the MLP is not",
+    ),
     "qwen2": ("qwen2", {}, ALL_FUSED),
     "qwen3": ("qwen3", {}, ALL_FUSED),
-    "qwen3.5": ("qwen3_5_text", QWEN3_5, "RoPE+KV write x2, gate/up+SiLU x2"),
     "gemma2": ("gemma2", dict(ALTERNATING, attn_logit_softcapping=2.0), GEMMA_FUSED),
     "gemma3": ("gemma3_text", ALTERNATING, GEMMA_FUSED),
     "gemma4": ("gemma4_text", GEMMA4, "RoPE+KV write x2, gate/up+GELU x2"),
@@ -59,10 +63,24 @@ def test_model_matches_transformers(checkpoint, log_lines, model_type, changes, 
     assert_matches_transformers(worker, checkpoint.reference)
 
 
-@pytest.mark.skipif(vllm.__version_tuple__ < (0, 36) or torch.cuda.is_available(), reason="vLLM's default class")
+def start_qwen3_5(checkpoint, monkeypatch, model_class):
+    """By its class, since 0.26 has a name only for the one with a vision tower."""
+    monkeypatch.setattr(ModelRegistry, "models", dict(ModelRegistry.models))
+    ModelRegistry.register_model(model_class.__module__, model_class)
+    return start(checkpoint("qwen3_5_text", **QWEN3_5), hf_overrides=dict(architectures=[model_class.__module__]))
+
+
+def test_qwen3_5_gates_the_output_of_attention(checkpoint, log_lines, monkeypatch):
+    from vllm.model_executor.models.qwen3_5 import Qwen3_5ForCausalLM
+
+    worker = start_qwen3_5(checkpoint, monkeypatch, Qwen3_5ForCausalLM)
+    assert ALL_FUSED in log_lines[0]
+    assert_matches_transformers(worker, checkpoint.reference)
+
+
+@pytest.mark.skipif(vllm.__version_tuple__ < (0, 36), reason="this release has one Qwen3.5 for all platforms")
 def test_the_qwen3_5_that_vllm_builds_on_a_gpu(checkpoint, log_lines, monkeypatch):
     """Its norms are kernels of its own, which its layers call through another method."""
-    from vllm.model_executor.models.registry import ModelRegistry
     from vllm.models.qwen3_5.nvidia import model
 
     def norm(self, x, residual=None):
@@ -71,22 +89,27 @@ def test_the_qwen3_5_that_vllm_builds_on_a_gpu(checkpoint, log_lines, monkeypatc
         return normed if residual is None else (normed, total)
 
     monkeypatch.setattr(model.Qwen3_5RMSNorm, "forward", norm)
-    monkeypatch.setattr(ModelRegistry, "models", dict(ModelRegistry.models))
-    ModelRegistry.register_model("Qwen3_5OnGpu", model.Qwen3_5ForCausalLM)
-    folder = checkpoint("qwen3_5_text", **QWEN3_5)
-    worker = start(folder, hf_overrides=dict(architectures=["Qwen3_5OnGpu"]))
+    worker = start_qwen3_5(checkpoint, monkeypatch, model.Qwen3_5ForCausalLM)
     assert "LM head x1, RoPE+KV write x2, gate/up+SiLU x2. Left to stock: nothing" in log_lines[0]
     assert_matches_transformers(worker, checkpoint.reference)
 
 
+@pytest.mark.skipif(vllm.__version_tuple__ < (0, 35), reason="vLLM alters Transformers' classes, and the reference")
 @pytest.mark.parametrize("name", ["qwen3", "gemma2", "gemma3"])
 def test_models_built_from_transformers_modules(checkpoint, log_lines, name):
     model_type, changes, logged = MODELS[name]
     worker = start(checkpoint(model_type, **changes), model_impl="transformers")
-    if vllm.__version_tuple__ < (0, 30):
-        logged = logged.replace("RoPE+KV write x2, ", "").replace("nothing.", "RoPE+KV write x2 (the attention layer")
     assert logged in log_lines[0]
     assert_matches_transformers(worker, checkpoint.reference)
+
+
+@pytest.mark.skipif(vllm.__version_tuple__ >= (0, 30), reason="attention is a child of Transformers' module")
+def test_transformers_modules_that_are_handed_their_attention_layers(checkpoint, log_lines, monkeypatch):
+    folder = checkpoint("gemma")  # which no other test builds
+    fused = logits_of(start(folder, model_impl="transformers"))
+    assert "add+RMSNorm x5, gate/up+GELU x2. Left to stock: RoPE+KV write x2 (the attention layer is" in log_lines[0]
+    monkeypatch.setenv("FASTBACKEND_DISABLE", "fusion")
+    assert_close(fused, logits_of(start(folder, model_impl="transformers")), torch.float16)
 
 
 @pytest.mark.parametrize("part", ["linear", "fusion"])
