@@ -1,5 +1,6 @@
 """A linear layer with e4m3 weights, as both engines run it."""
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -44,17 +45,17 @@ class E4m3Linear(NamedTuple):
         operands = self._operands(x)
         return scaled_linear(*operands, bias, out_dtype=self.dtype, constant_weight=True, after_gemm=self.after_gemm)
 
-    def gated_linear(self, x: Tensor | Quantized, reader: "E4m3Linear | None", activation: str = "silu") -> Tensor:
-        """A `reader` with a fixed input scale gets e4m3."""
-        out_scale = reader.input_scale if reader else None
-        return scaled_gated_linear(
-            *self._operands(x),
-            activation=activation,
-            out_dtype=self.dtype,
-            constant_weight=True,
-            out_scale=out_scale,
-            after_gemm=False,
-        )
+    def gated_linear(
+        self, x: Tensor | Quantized, reader: "E4m3Linear | None", activation: str = "silu"
+    ) -> Tensor | Quantized:
+        """A `reader` gets e4m3, unless its scales depend on a whole row."""
+        values, *others = self._operands(x)
+        gate = partial(scaled_gated_linear, activation=activation, constant_weight=True, after_gemm=False)
+        if reader is None or not reader.block:
+            out: Tensor = gate(values, *others, out_dtype=self.dtype, out_scale=reader.input_scale if reader else None)
+            return out
+        rows, scales = gate(values.view(-1, values.shape[-1]), *others, out_block=True)
+        return Quantized(rows.view(*values.shape[:-1], -1), scales)
 
     def _operands(self, x: Tensor | Quantized) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         values, scale = self.quantized(x)

@@ -57,7 +57,7 @@ def test_checkpoint_matches_transformers(checkpoint, log_lines, name):
     assert_matches_transformers(worker, checkpoint.reference, ROUNDING)
 
 
-@pytest.mark.parametrize(("name", "apart"), [("static", set()), ("fp8 blocks", {384}), ("dynamic", {256, 384})])
+@pytest.mark.parametrize(("name", "apart"), [("static", set()), ("fp8 blocks", set()), ("dynamic", {256, 384})])
 def test_only_scales_that_depend_on_the_whole_row_need_a_launch_of_their_own(checkpoint, monkeypatch, name, apart):
     worker, quantize = start(quantized(checkpoint, *FORMATS[name])), Mock(wraps=e4m3.quantize)
     monkeypatch.setattr(e4m3, "quantize", quantize)

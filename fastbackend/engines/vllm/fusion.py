@@ -71,7 +71,7 @@ class _Fp8Projection(Projection):
     sums_ranks: bool = False
 
     def follow_gemm(self) -> None:
-        self.kernel.after_gemm = self.kernel.static  # Otherwise `quantize` runs in between.
+        self.kernel.after_gemm = self.kernel.static or self.kernel.block  # Otherwise `quantize` runs in between.
 
     def operands(self) -> E4m3Linear:
         return self.kernel.operands(self.module)  # type: ignore[no-any-return]
