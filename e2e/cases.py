@@ -45,6 +45,10 @@ def _fp8(write, **settings):
 
 _EAGER = {"enforce_eager": True}
 _SHORT = scenarios.prefill, scenarios.decode
+_SHARING = {
+    "arguments": scenarios.WIDE_BATCHES,
+    "scenarios": (*scenarios.PLAIN_SCENARIOS, scenarios.groups_that_share_prefixes),
+}
 _NGRAM = {"method": "ngram", "num_speculative_tokens": DRAFT_TOKENS, "prompt_lookup_min": 1, "prompt_lookup_max": 4}
 # vLLM asserts that the whole GPU's free memory grew as it fell asleep, while other engines are starting on it.
 _SLEEPING = {
@@ -68,7 +72,7 @@ _TWO_RANKS = {
 
 # In the order in which they start. SmolLM2's 30 layers take longest to compile.
 _CASES = {
-    "smollm2": Case(),
+    "smollm2": Case(**_SHARING),
     "ngram": Case(arguments={"speculative_config": _NGRAM}, scenarios=(scenarios.speculative_decode,)),
     "invariant": Case(variables={"VLLM_BATCH_INVARIANT": "1"}, scenarios=(scenarios.alone_and_among_others,)),
     "fp8-online": _fp8(
@@ -104,7 +108,8 @@ _CASES = {
     "fp8-reload": _fp8(partial(write_twice, partial(write_fp8, "channels", "llama-small")), **_SLEEPING),
     "tp2": Case(_random("llama-small"), **_TWO_RANKS, takes=_BUT_NORMS),
     "fp8-tp2": _fp8(partial(write_fp8, "channels", "qwen3"), **_TWO_RANKS, takes=(*_BUT_NORMS, "FP8 linear")),
-    **{name: Case(_random(name)) for name in ("llama", "mistral", "phi3", "qwen2.5", "qwen3", "gemma2", "gemma3")},
+    **{name: Case(_random(name), **_SHARING) for name in ("llama", "qwen3")},
+    **{name: Case(_random(name)) for name in ("mistral", "phi3", "qwen2.5", "gemma2", "gemma3")},
     "gemma4": Case(_random("gemma4"), takes=_BUT_NORMS),
     "offloading": Case(
         _random("llama-small"),

@@ -19,6 +19,7 @@ from fastbackend.compare.trace import Kernel, write_profile
 
 STEP_TOKENS = 1280
 SHARED_PREFIX = 1100
+GROUP_PREFIXES = 1500, 1430
 
 _VLLM_ARGUMENTS = fixed_cache_arguments(0.5) | {
     "max_model_len": 4096,
@@ -36,6 +37,10 @@ _SGLANG_ARGUMENTS = sglang_cache_arguments(32768) | {
     "cuda_graph_bs_prefill": [64, 256, 1152],
     "sampling_backend": "pytorch",  # All requests are greedy, and FlashInfer's sampler would have to be compiled.
 }
+WIDE_BATCHES = {
+    "vllm": {"max_num_seqs": 64},
+    "sglang": {"max_running_requests": 64, "cuda_graph_bs_decode": [1, 4, 16, 64]},
+}[ENGINE]
 COMMON_ARGUMENTS = {"vllm": _VLLM_ARGUMENTS, "sglang": _SGLANG_ARGUMENTS}[ENGINE]
 
 
@@ -82,6 +87,16 @@ def decode(engine, text):
     """Requests end one by one, so the batch passes through every graph size, with and without padding."""
     lengths = [1500, 700, 513, 255, 190, 128, 100, 63, 47, 33, 16, 9]
     return _score_decode_steps(engine, _passages(text[2000:], lengths), range(90, 30, -5))
+
+
+def groups_that_share_prefixes(engine, text):
+    """Two groups of 18 requests, each on its own cached prefix, decode together with four that share nothing."""
+    prefixes = _passages(text[700:], GROUP_PREFIXES)
+    engine.call("score", prefixes, [1] * len(prefixes), False)
+    prompts = [prefixes[index % 2] + text[4000 + 40 * index :][: 1 + 7 * index % 90] for index in range(36)]
+    for place, prompt in zip((0, 9, 22, 39), _passages(text[5500:], [600, 130, 40, 5]), strict=True):
+        prompts.insert(place, prompt)
+    return _score_decode_steps(engine, prompts, [40 + index % 9 for index in range(len(prompts))])
 
 
 def speculative_decode(engine, text):

@@ -7,11 +7,13 @@ from checkpoints import CONFIGS, WINDOW
 from fp32_reference import embeddings, position_errors
 from kernel_names import ours
 from scenarios import (
+    GROUP_PREFIXES,
     SHARED_PREFIX,
     alone_and_among_others,
     drafted_decode,
     embed,
     from_offloaded_cache,
+    groups_that_share_prefixes,
     prefill,
     prefix_cache_hit,
     speculative_decode,
@@ -78,13 +80,28 @@ def test_speculative_decoding_in_full_graphs(engines, case):
     assert sum(bool(ours(replay, "attention_kernel")) for replay in graph_replays(kernels)) > steps / 10
 
 
+@pytest.mark.parametrize("case", present("smollm2", "llama", "qwen3"))
+def test_shared_prefixes_decode_together_in_full_graphs(engines, case):
+    """Otherwise their log-probabilities would say nothing about attention that reads a prefix once for a group."""
+    requests, kernels, _ = engines.outcome(case, OURS, groups_that_share_prefixes)
+    assert sum(request.cached_tokens > min(GROUP_PREFIXES) - 128 for request in requests) == 36
+    steps = sum(bool(ours(replay, "attention_kernel")) for replay in graph_replays(kernels))
+    longest = max(len(request.logprobs) for request in requests)
+    assert longest / 2 < steps < 1.5 * longest
+
+
 @pytest.mark.parametrize("case", present("draft-model", "eagle3"))
 def test_drafts_are_accepted(engines, case):
     """Wrong drafts cost only speed, so the log-probabilities say nothing about the drafter."""
-    _, kernels, acceptance = engines.outcome(case, OURS, drafted_decode)
+    acceptance = engines.outcome(case, OURS, drafted_decode).acceptance
     print(f"{acceptance:.0%} accepted")
     # With only the first of three drafts right it would be a third.
     assert acceptance > 0.4
+
+
+@pytest.mark.parametrize("case", present("draft-model", "eagle3"))
+def test_drafts_are_verified_in_full_graphs(engines, case):
+    kernels = engines.outcome(case, OURS, drafted_decode).kernels
     assert any(ours(replay, "attention_kernel") for replay in graph_replays(kernels))
 
 

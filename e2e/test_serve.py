@@ -21,7 +21,7 @@ def test_says_once_what_it_took(served):
 
 def test_prefill_and_decode_run_on_our_kernels(served):
     assert_runs_on_our_kernels(served.kernels)
-    for name in "plan_kernel", "write_kv_kernel", "rms_norm_kernel":
+    for name in "plan_entries_kernel", "write_kv_kernel", "rms_norm_kernel":
         assert ours(served.kernels, name), name
     replayed = [kernel for replay in graph_replays(served.kernels) for kernel in replay]
     # Decode replays attention in a graph, and prefill launches it on its own.
