@@ -121,9 +121,9 @@ _CASES = {
 # SGLang ignores Mistral's window, so that stock itself would fail there.
 _IN_SGLANG = (
     *("smollm2", "fp8-online", "fp8-tensors", "fp8-static", "fp8-channels", "fp8-blocks"),
-    *("llama", "qwen2.5", "qwen3", "gemma2"),
+    *("llama", "qwen2.5", "qwen3", "gemma2", "gemma3"),
 )
-CASES = _CASES if ENGINE == "vllm" else {name: _CASES[name]._replace(takes=_UNFUSED) for name in _IN_SGLANG}
+CASES = _CASES if ENGINE == "vllm" else {name: _CASES[name] for name in _IN_SGLANG}
 
 
 def present(*names):

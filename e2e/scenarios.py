@@ -31,6 +31,7 @@ _SGLANG_ARGUMENTS = sglang_cache_arguments(32768) | {
     "context_length": 4096,
     "chunked_prefill_size": STEP_TOKENS,
     "enable_mixed_chunk": True,
+    "disable_hybrid_swa_memory": True,
     "max_running_requests": 16,
     "cuda_graph_bs_decode": [1, 4, 16],
     # A step is padded to one of these, unless it would double or is longer, and then runs without a graph.

@@ -12,7 +12,7 @@ from scenarios import decode
 from fastbackend.compare.engine import OURS, STOCK
 from fastbackend.compare.trace import graph_replays
 
-_ALSO_EIGHT_LAUNCHES = ["qwen3", "phi3", "gemma3", "fp8-static"] if ENGINE == "vllm" else []
+_ALSO_EIGHT_LAUNCHES = ["qwen3", "gemma3", *(["phi3", "fp8-static"] if ENGINE == "vllm" else [])]
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -69,6 +69,8 @@ def running(folder, environment, *, spawn=False, disable="", **options):
     """With `spawn`, the processes start as a user's do."""
     log, arguments = folder / "engine.log", ARGUMENTS | {"model": str(folder)} | options
     variables = {"FASTBACKEND_DISABLE": disable}
+    if (ranks := options.get("tp_size", 1)) > 1:  # SGLang would want a NUMA node for each.
+        variables |= {"SGLANG_CPU_OMP_THREADS_BIND": "|".join("0" * ranks), "GLOO_SOCKET_IFNAME": "lo"}
     if spawn:
         engine = Engine(arguments, environment | variables, log, TIMEOUT, "sglang")
     else:

@@ -34,7 +34,7 @@ def enlarge_keys_and_values(folder, suffix, **more):
 
 # SGLang's own Llama loader drops the scales of a checkpoint in blocks.
 @pytest.mark.parametrize(
-    ("name", "model"), [("fp8 blocks", "qwen2"), ("dynamic", "llama"), ("static", "llama"), ("modelopt", "llama")]
+    ("name", "model"), [("fp8 blocks", "qwen3"), ("dynamic", "llama"), ("static", "llama"), ("modelopt", "llama")]
 )
 def test_checkpoint_matches_transformers(checkpoint, cpu_environment, name, model):
     folder, reference = checkpoint(model, **SIZES)

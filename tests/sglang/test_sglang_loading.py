@@ -9,7 +9,8 @@ import pytest
 import torch
 from sglang.srt.layers import logits_processor
 from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
-from sglang.srt.layers.linear import LinearBase
+from sglang.srt.layers.layernorm import RMSNorm
+from sglang.srt.layers.linear import ColumnParallelLinear, LinearBase
 from sglang.srt.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsLinearMethod
 from sglang.srt.layers.quantization.compressed_tensors.schemes import CompressedTensorsW8A8Fp8
 from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod
@@ -17,7 +18,7 @@ from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 from torch import nn
 
-from fastbackend.engines.sglang import arguments, linear, loading
+from fastbackend.engines.sglang import arguments, fusion, linear, loading, norms
 
 
 def bare(kind, **attributes):
@@ -33,10 +34,10 @@ def plain_linear():
     return bare(LinearBase, quant_method=UnquantizedLinearMethod(), weight=torch.randn(16, 32).bfloat16())
 
 
-def compressed_linear(method=CompressedTensorsLinearMethod, scale_dtype=torch.float32):
+def compressed_linear(method=CompressedTensorsLinearMethod, scale_dtype=torch.float32, kind=LinearBase):
     tensors = dict(weight=torch.zeros(16, 32, dtype=torch.float8_e4m3fn).t(), input_scale=None)
     tensors |= dict(weight_scale=torch.ones(16, 1, dtype=scale_dtype), orig_dtype=torch.bfloat16)
-    return bare(LinearBase, quant_method=bare(method), scheme=bare(CompressedTensorsW8A8Fp8), **tensors)
+    return bare(kind, quant_method=bare(method), scheme=bare(CompressedTensorsW8A8Fp8), **tensors)
 
 
 @pytest.fixture
@@ -105,3 +106,25 @@ def test_a_layer_that_is_given_its_output_runs_on_ours_too(start, monkeypatch):
     assert layer.quant_method.apply_into(layer, x, out, bias=None) is out
     ours.assert_called_once()
     torch.testing.assert_close(out, x @ layer.weight.T)
+
+
+def test_fusion_skips_only_a_method_that_is_ours(start):
+    rotating = type("RotatingMethod", (CompressedTensorsLinearMethod,), {})
+    methods = CompressedTensorsLinearMethod, rotating, CompressedTensorsLinearMethod
+    layers = [compressed_linear(method, kind=ColumnParallelLinear) for method in methods]
+    for layer in layers:
+        vars(layer).update(gather_output=False, skip_bias_add=False, output_size_per_partition=16)
+    layers[2].register_forward_pre_hook(lambda *_: None)
+    start(*layers)
+    engine = fusion._Sglang(SimpleNamespace(dtype=torch.bfloat16), SimpleNamespace(speculative_algorithm=None), None)
+    assert [engine.projection(layer).takes_e4m3 for layer in layers] == [True, False, False]
+
+
+@pytest.mark.parametrize(("scale", "expected"), [(None, "ours"), (torch.ones(1), "stock")])
+def test_a_norm_keeps_the_rounding_that_sglang_fuses_into_it(scale, expected):
+    norm = RMSNorm(32).bfloat16()
+    described = norms.describe_norm(norm)
+    norm.forward = lambda x, quant_linear: "stock"
+    described.install()
+    result = norm(torch.randn(3, 32).bfloat16(), quant_linear=SimpleNamespace(input_scale=scale))
+    assert ("ours" if isinstance(result, torch.Tensor) else result) == expected

@@ -39,7 +39,8 @@ def fp8_objection(layer: Any, capability: tuple[int, int]) -> str | None:
     other_kernel = getattr(scheme, "use_marlin", False) or getattr(scheme, "use_mxfp8", False)
     if other_kernel or list(_block_size(layer) or (128, 128)) != [128, 128]:
         return "another FP8 scheme"
-    weight, scale, _, block, *_ = operands(layer)
+    found = operands(layer)
+    weight, scale, block = found.weight, found.weight_scale, found.block
     if weight.dtype != torch.float8_e4m3fn or not weight.is_contiguous():
         return "the weight is not a dense matrix"
     shapes = [tuple(-(-size // 128) for size in weight.shape)] if block else [(1,), weight.shape[:1]]

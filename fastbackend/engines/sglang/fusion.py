@@ -1,128 +1,166 @@
-"""Cuts a Llama-style decoder layer down to eight kernels (up to ten in FP8), by replacing the `forward` of its modules.
+"""Tells the shared fusion which of SGLang's modules are norms, rotations, activations and linear layers."""
 
-The modules, their parameters and their names stay SGLang's, so loading, reloading and sharding are untouched.
-"""
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
 
-from functools import partial
-from typing import Any
-
-from sglang.srt.layers.activation import SiluAndMul
-from sglang.srt.layers.layernorm import RMSNorm
-from sglang.srt.layers.linear import LinearBase
-from sglang.srt.layers.rotary_embedding import RotaryEmbedding
+import torch
+from sglang.srt.layers.activation import GeluAndMul, SiluAndMul
+from sglang.srt.layers.linear import ColumnParallelLinear, LinearBase, RowParallelLinear
+from sglang.srt.layers.radix_attention import RadixAttention
+from sglang.srt.layers.rotary_embedding import MRotaryEmbedding, RotaryEmbedding
+from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from torch import Tensor, nn
 
-from fastbackend import add_rms_norm, gated_linear, rms_norm, rope_write_kv
-from fastbackend.engines.modules import forward_is, mlp_objection, residual_norms
+from fastbackend import Quantized
+from fastbackend.engines.e4m3 import E4m3Linear
+from fastbackend.engines.fusion import Attention, Engine, Heads, Norm, Projection, Rope, fuse
+from fastbackend.engines.fusion.engine import mrope_rows
+from fastbackend.engines.fusion.probe import is_altered
+from fastbackend.engines.hooks import replaced
 from fastbackend.engines.report import Report
-from fastbackend.engines.sglang.backend import Backend
-from fastbackend.engines.sglang.fp8 import activations, is_fp8, operands
-from fastbackend.engines.sglang.linear import LinearMethod, is_ours
-from fastbackend.engines.sglang.versions import first_position, gathers_inside_linear_layers, resolved
-from fastbackend.engines.support import dtype_objection, norm_objection, rope_objection
-
-_MODELS = "sglang.srt.models"
-# Its classes whose `forward` does what its replacement below does. Mistral is built from Llama's, and Qwen3's MLP is
-# Qwen2's. Attention classes must match exactly, since a subclass can change `forward` through its helper methods.
-_ATTENTIONS = (f"{_MODELS}.llama.LlamaAttention", f"{_MODELS}.qwen2.Qwen2Attention")
-_MLPS = ("llama.LlamaMLP", "qwen2.Qwen2MLP")
-# And those that hand a norm's output to attention or the MLP and to nothing else.
-_LAYERS = ("llama.LlamaDecoderLayer", "qwen2.Qwen2DecoderLayer")
-
-
-def fusion_objection(runner: Any, settings: Any) -> str | None:
-    if settings.enable_lora or settings.lora_paths:
-        return "LoRA"
-    if gathers_inside_linear_layers(settings):
-        return "sequence parallelism"
-    return dtype_objection(runner.dtype)
+from fastbackend.engines.sglang.fp8 import activations, is_fp8, operands, scheme_of
+from fastbackend.engines.sglang.linear import is_ours
+from fastbackend.engines.sglang.methods import runs
+from fastbackend.engines.sglang.norms import describe_norm
+from fastbackend.engines.sglang.versions import (
+    PLAIN_LAYERS,
+    PLAIN_SETTINGS,
+    SHORTCUTS,
+    first_position,
+    gathers_inside_linear_layers,
+    resolved,
+    rope_inside,
+    scatters_the_stream,
+)
+from fastbackend.engines.support import dtype_objection
 
 
 def take_decoder_layers(modules: list[nn.Module], runner: Any, backend: Any, report: Report) -> None:
-    objection = fusion_objection(runner, resolved(runner.server_args))
-    layers: list[Any] = [module for module in modules if forward_is(getattr(module, "mlp", None), _MODELS, _MLPS)]
-    linears = (module for layer in layers for module in layer.modules() if isinstance(module, LinearBase))
-    if runner.model_config.quantization is not None and not all(map(is_ours, linears)):
-        objection = objection or "SGLang fuses its own quantized layers"
-    if objection or not layers:
-        report.decide("fusion", objection or "no Llama-style decoder layers")
+    """`backend` is ours, or None."""
+    settings = resolved(runner.server_args)
+    if objection := _objection(modules, settings) or dtype_objection(runner.dtype):
+        report.decide("fusion", objection)
         return
-    norms = residual_norms(modules, layers, RMSNorm)
-    norms = [norm for norm in norms if report.decide("add+RMSNorm", _norm_objection(norm, runner))]
-    for norm in norms:
-        norm.forward = partial(_norm_forward, norm, None)
-    for layer in layers:
-        attention, gate_up = getattr(layer, "self_attn", None), layer.mlp.gate_up_proj
-        rope_fused = attention is not None and report.decide("RoPE+KV write", _attention_objection(attention, backend))
-        if rope_fused:
-            layer.self_attn.forward = partial(_attention_forward, attention, backend)
-        if report.decide("gate/up+SiLU", mlp_objection(layer.mlp, LinearMethod, SiluAndMul, is_fp8(gate_up))):
-            layer.mlp.forward = partial(_mlp_forward, layer.mlp)
-            layer.mlp.down_proj.quant_method.after_gemm = True
+    with _without_shortcuts():
+        fuse(modules, _Sglang(runner, settings, backend), report)
+
+
+def _objection(modules: list[nn.Module], settings: Any) -> str | None:
+    # A fused module keeps the projections that it had, so LoRA's wrappers must be in place by now.
+    if (settings.enable_lora or settings.lora_paths) and not any(hasattr(module, "base_layer") for module in modules):
+        return "LoRA"
+    return "sequence parallelism" if gathers_inside_linear_layers(settings) else None
+
+
+@contextmanager
+def _without_shortcuts() -> Iterator[None]:
+    """While models are probed, they call their children where on a GPU they would launch a kernel themselves."""
+    with ExitStack() as stack:
+        stack.enter_context(torch.compiler.set_stance("force_eager"))  # Some of their helpers are compiled.
+        for home in [module for name, module in sys.modules.items() if name.startswith("sglang.srt.") and module]:
+            for name in vars(home).keys() & SHORTCUTS:
+                stack.enter_context(replaced(home, name, lambda *_, **__: False))
+        yield
+
+
+class _Batch(NamedTuple):
+    """What a probed module is given. One that reads more of the batch, or writes to it, stays stock."""
+
+    forward_mode: Any
+
+
+class _PlainProjection(Projection):
+    def follow_gemm(self) -> None:
+        self.module.quant_method.after_gemm = True
+
+
+class _Fp8Projection(Projection):
+    def operands(self) -> E4m3Linear:
+        return operands(self.module)
+
+    def activations(self, x: Any) -> Tensor | Quantized:
+        return activations(x)
+
+    def multiply(self, x: Quantized, **options: Any) -> Tensor:
+        return self.module(x, **options)[0]  # type: ignore[no-any-return]
+
+
+def _layer_objection(layer: Any) -> str | None:
+    if is_altered(layer) or not (runs(layer, ColumnParallelLinear) or runs(layer, RowParallelLinear)):
+        return "the linear layer has a hook or a forward of its own"
+    if layer.skip_bias_add or getattr(layer, "gather_output", False) or not getattr(layer, "input_is_parallel", True):
+        return "the linear layer gathers or splits across ranks, or holds back its bias"
+    return None if is_ours(layer) else "the linear layer is stock"
+
+
+class _Sglang(Engine):
+    def __init__(self, runner: Any, settings: Any, backend: Any) -> None:
+        self.dtype, self._backend = runner.dtype, backend
+        self.compiled = getattr(settings, "enable_torch_compile", False)
+        self.arguments = {"forward_batch": _Batch(ForwardMode.EXTEND), "pp_proxy_tensors": None}
+        # A drafter may later ask for the stream between any two layers.
+        captured = {"layers_to_capture": range(sys.maxsize)} if settings.speculative_algorithm else {}
+        self.plain_settings = PLAIN_SETTINGS | captured
         # With stock attention, SGLang may gather a norm's output across GPUs before anything reads it.
-        if rope_fused and forward_is(layer, _MODELS, _LAYERS):
-            readers = {layer.input_layernorm: layer.self_attn.qkv_proj, layer.post_attention_layernorm: gate_up}
-            for norm, reader in readers.items():
-                if norm in norms and is_fp8(reader) and report.decide("RMSNorm+quantize", None):
-                    norm.forward = partial(_norm_forward, norm, reader)
+        self._norms_feed_directly = backend is not None and not scatters_the_stream(settings)
 
+    def norm(self, module: Any) -> Norm | None:
+        return describe_norm(module)
 
-def _norm_objection(norm: Any, runner: Any) -> str | None:
-    options = norm.variance_size_override, norm.cast_x_before_out_mul, norm.fp32_residual, norm.override_orig_dtype
-    if any(options) or not norm.has_weight or norm.weight.dtype != runner.dtype:
-        return "not a plain RMSNorm"
-    return norm_objection(norm.hidden_size)
+    def rope(self, module: Any) -> Rope | None:
+        if not isinstance(module, RotaryEmbedding) or not module.is_neox_style or first_position(module):
+            return None
+        # Scaled variants such as Llama 3's and YaRN only fill the table differently.
+        if runs(module, RotaryEmbedding):
+            return Rope(module, module.rotary_dim)
+        if runs(module, MRotaryEmbedding) and len(module.mrope_section or ()) == 3 and not module.mrope_interleaved_glm:
+            return Rope(module, module.rotary_dim, position_rows=mrope_rows(module))
+        return None
 
+    def activation(self, module: Any) -> str | None:
+        if runs(module, GeluAndMul) and module.approximate == "tanh":
+            return "gelu_tanh"
+        return "silu" if runs(module, SiluAndMul) else None
 
-def _norm_forward(
-    self: Any,
-    fp8_reader: Any,
-    x: Tensor,
-    residual: Tensor | None = None,
-    post_residual_addition: Tensor | None = None,
-    **others: Any,
-) -> Any:
-    if x.dim() != 2 or post_residual_addition is not None or others:
-        return RMSNorm.forward(self, x, residual, post_residual_addition, **others)
-    if fp8_reader is not None:
-        quantized, total = operands(fp8_reader).norm(x, residual, self.weight.data, self.variance_epsilon)
-        return quantized if residual is None else (quantized, total)
-    if residual is None:
-        return rms_norm(x, self.weight.data, self.variance_epsilon)
-    return add_rms_norm(x, residual, self.weight.data, self.variance_epsilon)
+    def projection(self, module: Any) -> Projection | None:
+        layer = getattr(module, "base_layer", module)
+        if not isinstance(layer, LinearBase):
+            return None
+        sharded = isinstance(layer, ColumnParallelLinear) and not layer.gather_output
+        outputs = layer.output_size_per_partition if sharded else layer.output_size
+        kind = _Fp8Projection if is_fp8(layer) else _PlainProjection
+        return kind(
+            module, outputs, True, _layer_objection(layer) if layer is module else "LoRA", bool(scheme_of(layer))
+        )
 
+    def heads(self, module: Any) -> Heads | None:
+        if isinstance(module, RadixAttention):
+            return Heads(module.tp_q_head_num, module.tp_k_head_num, module.qk_head_dim)
+        return None
 
-def _attention_objection(module: Any, backend: Any) -> str | None:
-    if f"{type(module).__module__}.{type(module).__name__}" not in _ATTENTIONS:
-        return "q and k get more than RoPE"
-    if not isinstance(backend, Backend):
-        return "attention is stock"
-    rope = module.rotary_emb
-    # Scaled variants such as Llama 3's and YaRN only fill the table differently.
-    methods = "forward", "forward_native", "forward_cuda"
-    if any(getattr(type(rope), name, None) is not getattr(RotaryEmbedding, name) for name in methods):
-        return f"RoPE is {type(rope).__name__}"
-    if first_position(rope):
-        return "RoPE's table does not start at position 0"
-    return rope_objection(module.head_dim, rope.rotary_dim, rope.is_neox_style)
+    def attention_objection(self, core: nn.Module) -> str | None:
+        if self._backend is None:
+            return "attention is stock"
+        return None if runs(core, RadixAttention) else "the attention layer has a forward of its own"
 
+    def rotates_inside(self, core: nn.Module, rope: Rope) -> bool:
+        return rope_inside(core, self.dtype) is rope.module
 
-def _attention_forward(
-    self: Any, backend: Backend, positions: Tensor, hidden_states: Any, forward_batch: Any
-) -> Tensor:
-    qkv, _ = self.qkv_proj(hidden_states)
-    heads = self.num_heads, self.num_kv_heads, self.num_kv_heads
-    q, k, v = qkv.view(-1, sum(heads), self.head_dim).split_with_sizes(heads, dim=1)
-    # A prefill graph captures the write: its padding rows go to slot 0. It breaks only at `self.attn`.
-    caches, scales = backend.caches(self.attn), backend.cache_scales[self.attn]
-    rope_write_kv(q, k, v, positions, self.rotary_emb.cos_sin_cache, *caches, forward_batch.out_cache_loc, **scales)
-    return self.o_proj(self.attn(q.flatten(1), None, None, forward_batch, save_kv_cache=False))[0]
+    def attend(
+        self, attention: Attention, qkv: Tensor, positions: Tensor, table: Tensor, arguments: dict[str, Any]
+    ) -> Tensor:
+        core, batch = attention.core, arguments["forward_batch"]
+        q, k, v = attention.split(qkv)
+        # A prefill graph captures the write: its padding rows go to slot 0. It breaks only at `core`.
+        cache = *self._backend.caches(core), batch.out_cache_loc
+        attention.write(q, k, v, positions, table, *cache, **self._backend.cache_scales[core])
+        return core(q.flatten(1), None, None, batch, save_kv_cache=False)  # type: ignore[no-any-return]
 
-
-def _mlp_forward(self: Any, x: Any, forward_batch: Any = None) -> Tensor:
-    if is_fp8(self.gate_up_proj):
-        reader = operands(self.down_proj) if is_fp8(self.down_proj) else None
-        return self.down_proj(operands(self.gate_up_proj).gated_linear(activations(x), reader))[0]
-    return self.down_proj(
-        gated_linear(x.contiguous(), self.gate_up_proj.weight, constant_weight=True, after_gemm=False)
-    )[0]
+    def readers(self, layer: Any) -> dict[nn.Module, nn.Module]:
+        known = getattr(layer.forward, "__module__", "") + "." + getattr(layer.forward, "__qualname__", "")
+        if self._norms_feed_directly and known in PLAIN_LAYERS and not is_altered(layer):
+            readers = {layer.input_layernorm: layer.self_attn, layer.post_attention_layernorm: layer.mlp}
+            return {norm: reader for norm, reader in readers.items() if not (is_altered(norm) or is_altered(reader))}
+        return {}

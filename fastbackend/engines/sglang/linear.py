@@ -52,6 +52,11 @@ def take_linear_layers(
                     take_fp8(layer)
             elif report.decide(kind, reason or _layer_objection(layer)):
                 layer.quant_method = _REPLACEMENTS[type(layer.quant_method)]()
+    # Gemma 3's head is torch's embedding layer, which has no method until it is given ours.
+    for layer in {getattr(module, "lm_head", None) for module in modules}:
+        bare = isinstance(layer, nn.Embedding) and not hasattr(layer, "quant_method")
+        if layer is not None and bare and report.decide("LM head", head_objection or _weight_objection(layer)):
+            layer.quant_method = HeadMethod()
 
 
 def is_ours(layer: Any) -> bool:
@@ -69,6 +74,10 @@ def _layer_objection(layer: Any) -> str | None:
         return f"run by {type(layer.quant_method).__name__}"
     if not is_stock(layer.quant_method, "apply"):
         return "another plugin has changed its method"
+    return _weight_objection(layer)
+
+
+def _weight_objection(layer: Any) -> str | None:
     if objection := weight_objection(layer):
         return objection
     # torchao quantizes a weight in place, and leaves the layer its method.

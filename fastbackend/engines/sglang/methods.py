@@ -4,6 +4,8 @@ from pkgutil import resolve_name
 
 from fastbackend.engines.hooks import hook_objection
 
+_FORWARDS = "forward", "forward_native", "forward_cuda"
+
 
 def stock_class(name: str) -> type | None:
     """`module:Class`, or None in a release that lacks it."""
@@ -20,3 +22,9 @@ def is_stock(owner: object, *methods: str) -> bool:
         if name in vars(owner) or (function is not None and foreign):
             return False
     return True
+
+
+def runs(module: object, known: type) -> bool:
+    """Whether it is a `known`, or of a subclass that leaves every `forward` as SGLang wrote it."""
+    same = all(getattr(type(module), name, None) is getattr(known, name, None) for name in _FORWARDS)
+    return isinstance(module, known) and same and is_stock(module, *_FORWARDS)

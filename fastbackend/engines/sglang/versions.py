@@ -70,6 +70,23 @@ PLAIN_ATTENTION = {
     "window_anchor_at_start": False,
 }
 
+# The functions that tell a model to launch a fused kernel of SGLang's in place of calling its norms or its RoPE.
+SHORTCUTS = ("can_use_fused_inplace_qknorm", "enable_fused_set_kv_buffer")
+
+# The attributes that do the same, each with the value that leaves it off.
+PLAIN_SETTINGS: dict[str, Any] = dict.fromkeys(
+    ("use_fused_qk_norm_rope", "use_table_qk_norm_rope", "use_prefill_qk_norm_rope"), False
+)
+# These hold a layer's real norms and its collectives. Without them, a trace of the layer ends before it calls any.
+PLAIN_SETTINGS |= dict.fromkeys(("layer_communicator", "attn_boundary", "ffn_boundary"))
+
+# Of those layers, the ones that hand each norm's output to attention or the MLP and to nothing else.
+PLAIN_LAYERS = (
+    "sglang.srt.models.llama.LlamaDecoderLayer.forward",
+    "sglang.srt.models.qwen2.Qwen2DecoderLayer.forward",
+    "sglang.srt.models.qwen3.Qwen3DecoderLayer.forward",
+)
+
 
 class BackendTraits:
     """What only later releases ask of a backend."""
@@ -91,6 +108,20 @@ def has_bidirectional_spans(batch: Any) -> bool:
 
 def gathers_inside_linear_layers(settings: Any) -> bool:
     return getattr(settings, "enable_layernorm_sp", False)
+
+
+def scatters_the_stream(settings: Any) -> bool:
+    return any(getattr(settings, name, None) for name in ("moe_dense_tp_size", "enable_attn_tp_input_scattered"))
+
+
+def declared_reader(norm: Any) -> Any:
+    """The linear layer for which SGLang may round this norm's output. Earlier releases name it in each call."""
+    return vars(norm).get("_quant_linear")
+
+
+def rope_inside(layer: Any, dtype: Any) -> Any:
+    """The RoPE that an attention layer applies itself when it is given `positions`, if it then keeps `dtype`."""
+    return getattr(layer, "rotary_emb", None) if getattr(layer, "rope_output_dtype", None) in (None, dtype) else None
 
 
 def wants_fp32_logits(logits_processor: Any) -> bool:

@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import os
 import sys
+from contextlib import ExitStack
 from functools import cache, partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -33,6 +34,9 @@ def register():
     if os.environ.get("CPU_HOPPER_FORK"):
         fork_children()
     HookRegistry.register(f"{_EXECUTOR}.model_runner.ModelRunner.load_model", load_as_on_hopper, HookType.AROUND)
+    HookRegistry.register("fastbackend.engines.sglang.loading.take_model", take_as_on_cuda, HookType.AROUND)
+    HookRegistry.register("sglang.srt.distributed.parallel_state.GroupCoordinator.__init__", only_gloo, HookType.AROUND)
+    pin_nothing()
     count_reference_ops()
     trace_replays()
     log_triton_variants()
@@ -46,12 +50,24 @@ def fork_children():
 
 def load_as_on_hopper(stock_load, runner):
     """SGLang lays out FP8 weights by what the GPU can do, and rounds them with a kernel of its own."""
-    from sglang.srt.layers.quantization import fp8, modelopt_quant
+    from sglang.srt.layers.quantization import fp8, modelopt_quant, utils
 
     fp8.cutlass_fp8_supported = modelopt_quant.cutlass_fp8_supported = lambda: True
     fp8.per_token_group_quant_fp8 = lambda weight, group_size: quantize(weight.data)
+    utils.scaled_fp8_quant = lambda weight, scale: ((weight / scale).to(torch.float8_e4m3fn), scale)
     with patch.object(torch.cuda, "get_device_capability", lambda *_: (9, 0)):
         return stock_load(runner)
+
+
+def take_as_on_cuda(stock_take, runner, *arguments):
+    """On CUDA, models go past their children to kernels of SGLang's, which the fusion's probe must not meet."""
+    homes = "sglang.srt.models.", "sglang.srt.layers.qk_norm"
+    with ExitStack() as stack:
+        for name, module in list(sys.modules.items()):
+            if name.startswith(homes) and "_is_cuda" in vars(module):
+                stack.enter_context(patch.object(module, "_is_cuda", True))
+                stack.enter_context(patch.object(module, "can_use_fused_inplace_qknorm", lambda *_: True, create=True))
+        return stock_take(runner, *arguments)
 
 
 def capture_graphs(stock_capture, runner, *arguments, **options):
@@ -73,6 +89,20 @@ def capture_graphs(stock_capture, runner, *arguments, **options):
         stock_capture(runner, capture_decode_cuda_graph=False)
     if resolved_view(runner.server_args).cuda_graph_config.decode.backend != "disabled":
         runner.decode_cuda_graph_runner = DecodeCudaGraphRunner(runner)
+
+
+def only_gloo(stock_init, *arguments, **options):
+    stock_init(*arguments, **options | dict(use_pynccl=False, use_custom_allreduce=False))
+
+
+def pin_nothing():
+    """SGLang's LoRA asks for pinned memory, which needs a driver."""
+
+    def unpinned(make):
+        return lambda *arguments, pin_memory=False, **options: make(*arguments, **options)
+
+    torch.tensor, torch.zeros = unpinned(torch.tensor), unpinned(torch.zeros)
+    torch.Tensor.pin_memory = lambda tensor: tensor
 
 
 def count_reference_ops():
