@@ -153,10 +153,12 @@ class _Trial:
         self.positions = torch.tensor(POSITIONS)
         self.cos, self.sin = (probe.random(TOKENS, 1, self.size // 2).repeat(1, 1, 2) for _ in range(2))
         self.gains = {child: probe.random(norm.size) for child, norm in self.norms.items()}
-        batch = () if "positions" in parameters else (1,)
+        batch = () if self.rope or "positions" in parameters else (1,)
         x = probe.tokens(8).view(*batch, TOKENS, -1)
         known = UNUSED | dict(self.engine.arguments) | dict(hidden_states=x.clone(), positions=self.positions)
-        known.update(position_ids=self.positions[None], position_embeddings=self._embeddings())
+        known.update(
+            position_ids=self.positions if self.rope else self.positions[None], position_embeddings=self._embeddings()
+        )
         options = {name: object() for name in parameters if name not in known}
         arguments = {name: known[name] for name in known if name in parameters or (batch and name == "position_ids")}
         probe.open(self.module, self._behaviour)
@@ -182,7 +184,7 @@ class _Trial:
             and same(mixed, attended.result * gain)
             and out.kwargs == options
             and returned is next(tensors_in(out.result))
-            and ("positions" if self.rope else "position_embeddings") in parameters
+            and (_positions_name(parameters) if self.rope else "position_embeddings") in parameters
             and not (self.rope and "position_embeddings" in parameters and not probe.calls(self.rope.module))
             and not probe.mutated
         )
@@ -249,6 +251,10 @@ class _Trial:
         return torch.cat((turned, x[..., self.size :]), -1)
 
 
+def _positions_name(parameters: tuple[str, ...]) -> str:
+    return "positions" if "positions" in parameters else "position_ids"
+
+
 def _holds(x: Tensor, values: Tensor) -> bool:
     """In any order, since some models put the heads first."""
     return torch.equal(x.flatten().sort().values, values.flatten().sort().values)
@@ -266,7 +272,7 @@ def _forward(module: Any, *args: Any, **arguments: Any) -> Any:
     if attention.rope is None:
         table, positions = arguments["position_embeddings"]  # See `share_table`.
     else:
-        table, positions = attention.rope.table(), arguments["positions"]
+        table, positions = attention.rope.table(), arguments[_positions_name(attention.parameters)]
     rows = qkv if qkv.dim() == 2 else qkv.view(-1, qkv.shape[-1])
     out: Any = attention.engine.attend(attention, rows, positions, table, arguments)
     if attention.gated:
