@@ -196,6 +196,11 @@ def test_other_layers_are_not_given_our_kernel(checkpoint, monkeypatch, chip, fo
         start(quantized(checkpoint, *format), **options)
 
 
+def test_a_named_linear_backend_is_obeyed(checkpoint, log_lines):
+    start(checkpoint(), linear_backend="cutlass")
+    assert "Left to stock: linear x8, LM head x1 (--linear-backend cutlass was asked for)" in log_lines[0]
+
+
 @pytest.mark.parametrize("disabled", ["", "fusion"])
 @pytest.mark.parametrize(("cache", "allowed"), [("fp8", ROUNDING), ("auto", None)])
 def test_cache_scales_apply_only_to_an_fp8_cache(checkpoint, log_lines, monkeypatch, cache, allowed, disabled):

@@ -3,6 +3,7 @@
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
@@ -61,17 +62,20 @@ def take(modules: list[nn.Module], config: VllmConfig, objection: str | None, re
     has_head = any(isinstance(module, ParallelLMHead) for module in modules)
     has_logits = any(isinstance(module, LogitsProcessor) for module in modules)
     head = VocabParallelEmbedding if has_logits and not has_head else ParallelLMHead
+    # A later stage of a pipeline may hold a placeholder of the layer's class.
+    modules = [module for module in modules if hasattr(module, "quant_method")]
     for kind, layer_class in (("linear", LinearBase), ("LM head", head)):
         for layer in modules:
             if isinstance(layer, layer_class) and kernel_of(layer):
                 report.decide(f"FP8 {kind}", None)
-            elif isinstance(layer, layer_class) and report.decide(kind, objection or _layer_objection(layer)):
+            elif isinstance(layer, layer_class) and report.decide(kind, objection or _layer_objection(layer, config)):
                 layer.quant_method = _REPLACEMENTS[type(layer.quant_method)]()
 
 
-def _layer_objection(layer: Any) -> str | None:
+def _layer_objection(layer: Any, config: VllmConfig) -> str | None:
     if type(layer.quant_method) not in _REPLACEMENTS:
-        return f"run by {type(layer.quant_method).__name__}"
+        e4m3 = getattr(getattr(layer, "weight", None), "dtype", None) == torch.float8_e4m3fn
+        return (fp8_objection(config) if e4m3 else None) or f"run by {type(layer.quant_method).__name__}"
     if "apply" in vars(layer.quant_method):
         return "another plugin has replaced the layer's method"
     return weight_objection(layer)
