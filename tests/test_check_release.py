@@ -20,6 +20,7 @@ class OldKernel: ...
 """,
 }
 ADAPTER = """
+import torch
 from vllm.config import Config
 from vllm.layers import Base, base, select
 try:
@@ -31,7 +32,7 @@ HOOK = "vllm.layers.base:Base.forward"
 class Ours(Base):
     def forward(self, x): ...
 def attach(config: Config, layer):
-    with replaced(base, "load", None):
+    with replaced(base, "load", None), torch.compiler.set_stance("force_eager"):
         select("ours", strict=config.cache.dtype and layer.scale)
 """
 

@@ -25,6 +25,21 @@ def _optional_names(tree: ast.Module) -> set[str]:
     return names
 
 
+def _other_libraries(tree: ast.Module, engine: str) -> set[str]:
+    """The names that the file imports from elsewhere than the engine. What is below them is not the engine's."""
+    return {
+        alias.asname or alias.name.partition(".")[0]
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Import | ast.ImportFrom)
+        for alias in node.names
+        if engine not in (getattr(node, "module", None) or alias.name).split(".")
+    }
+
+
+def _root(node: ast.expr) -> str:
+    return _root(node.value) if isinstance(node, ast.Attribute) else getattr(node, "id", "")
+
+
 def _expects_failure(node: ast.AST) -> bool:
     handlers = [*(handler.type for handler in getattr(node, "handlers", ())), *getattr(node, "items", ())]
     return any(re.search("ImportError|ModuleNotFoundError", ast.unparse(handler)) for handler in handlers if handler)
@@ -47,7 +62,7 @@ class Uses:
         """`our_names` are the attributes that our own code and Python define."""
         self._tree, self._release = tree, release
         self._optional = _optional_names(tree)
-        self._our_names = our_names
+        self._our_names, self._others = our_names, _other_libraries(tree, release.name)
 
     def problems(self) -> Problems:
         return self._visit(self._tree, {}, optional=False)
@@ -106,7 +121,9 @@ class Uses:
             case ast.Constant(value=str(text)) if re.fullmatch(rf"{release.name}([.:]\w+)+", text):
                 if "fastbackend" not in text and not release.find(text):
                     yield node.lineno, f"no {text}"
-            case ast.Attribute(attr=name, ctx=ast.Load()) if name not in self._optional:
+            case ast.Attribute(attr=name, ctx=ast.Load()) if (
+                name not in self._optional and _root(node) not in self._others
+            ):
                 if not self._thing(node, scope):
                     yield node.lineno, f"no {ast.unparse(node)}"
                 elif name not in self._our_names and not release.mentions(name):
