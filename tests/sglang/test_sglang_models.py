@@ -42,6 +42,7 @@ CASES = {
         "",
         f"{LINEAR}, add+RMSNorm x5, RoPE+KV write x2. Left to stock: gate/up+SiLU x2 (LoRA).",
     ),
+    "qwen3: two ranks": (dict(model_type="qwen3"), NO_GRAPHS | dict(tp_size=2), "", SILU),
     "qwen3: stock attention": (
         dict(model_type="qwen3"),
         NO_GRAPHS,

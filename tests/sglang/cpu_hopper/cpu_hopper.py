@@ -93,6 +93,8 @@ def capture_graphs(stock_capture, runner, *arguments, **options):
 
 def only_gloo(stock_init, *arguments, **options):
     stock_init(*arguments, **options | dict(use_pynccl=False, use_custom_allreduce=False))
+    if torch.distributed.get_world_size() > 1:
+        torch.compiler.set_stance("force_eager")  # A sharded embedding would compile its mask.
 
 
 def pin_nothing():
