@@ -19,7 +19,7 @@ CASES = [
     ("llama", "static", TENSOR, FP8_SPLIT),
     ("qwen3", "fp8 blocks", TENSOR, FP8_SPLIT),
     ("llama", None, PIPELINE, "add+RMSNorm x2, RoPE+KV write x1, gate/up+SiLU x1. Left to stock: nothing"),
-    ("gemma3_text", None, PIPELINE, "add+RMSNorm x4, RoPE+KV write x1, gate/up+GELU x1. Left to stock: nothing"),
+    ("gemma3_text", None, PIPELINE, "RoPE+KV write x1, gate/up+GELU x1. Left to stock: nothing"),
 ]
 
 
