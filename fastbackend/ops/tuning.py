@@ -68,7 +68,7 @@ def _parse_range(row: Any, operands: Operands) -> Range:
     return span
 
 
-def _weights_of(fields: dict[str, Any], version: int) -> str | None:
+def _weights_of(fields: dict[Any, Any], version: int) -> str | None:
     """The format that an entry's remaining fields name."""
     if version == 1:
         return "bf16" if not fields else "fp8" if fields == {"fp8": True} else None

@@ -56,9 +56,11 @@ struct WideBlockFormat : SlabFormat {
 #pragma unroll
     for (float& sum : sums) sum = 0;
     StepScales<kRows, kTokens> scales;
+    scales.read(ring, warp);
 #pragma unroll 1
     for (int step = 0; step < run.steps; ++step, ring.advance()) {
-      scales.read(ring, warp);
+      Ring next = ring;
+      next.advance();
       const int stage = ring.slot * TileShape{kRows, kTokens}.slab_bytes();
 #pragma unroll
       for (int first = 0; first < kRows; first += kPassRows) {
@@ -72,6 +74,8 @@ struct WideBlockFormat : SlabFormat {
           factors[i] = scales.tokens[i % 2] * (i / 2 % 2 ? pair.y : pair.x);
         }
         ptx::pin(factors);
+        // Under the MMAs, so that nothing but the FMAs lies between their end and the start of the next.
+        if (last && step + 1 < run.steps) scales.read(next, warp);
         ptx::wgmma_wait<0>();
         ptx::pin(products);
         if (last) run.release(ring);
