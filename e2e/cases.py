@@ -82,6 +82,7 @@ _CASES = {
     "qwen3.5": Case(
         _random("qwen3.5"),
         _EAGER | {"gdn_prefill_backend": "triton", "enable_prefix_caching": False},
+        {"VLLM_TRITON_FORCE_FIRST_CONFIG": "1"},  # Tuning those kernels takes minutes.
         scenarios=_SHORT,
         takes=_BUT_NORMS,
         leaves=("recurrent mixer x1",),

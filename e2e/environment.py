@@ -17,6 +17,9 @@ JOBS = int(os.environ.get("FASTBACKEND_E2E_JOBS", len(os.sched_getaffinity(0)) *
 OUTPUT = os.environ.get("FASTBACKEND_E2E_OUTPUT")
 TIMEOUT = float(os.environ.get("FASTBACKEND_E2E_TIMEOUT", "600"))
 
+# A reference must be plain PyTorch. Newer Transformers would fetch kernels from the Hub, or fail without that package.
+os.environ["USE_HUB_KERNELS"] = "0"
+
 
 def this_folder_on_the_path():
     """The variable that lets an engine's processes import modules of these tests."""
