@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from itertools import pairwise
 
 
 def substitute(ptx, pattern, replacement):
@@ -57,6 +58,14 @@ def grant_cancellations(ptx, description, resident):
     return substitute(
         ptx, r"\{ .* ld\.shared\.b128 a, (\[%r\d+\]);.*get_first_ctaid\S+ (%r\d+), a; \}", r"ld.shared.s32 \2, \1;"
     )
+
+
+def constant_slope(ptx, description):
+    """SiLU's slope, 0 times a finite square plus -log2(e), as the literal by which sentryward knows an exponential."""
+    minus_log2_e = 0xBFB8AA3B
+    assert (minus_log2_e, 0) in pairwise(argument["value"] for argument in description["arguments"])
+    square = r"(min\.f32\s+(%f\d+), %f\d+, 0f5F800000;.*?)fma\.rn\.f32\s+(%f\d+), %f\d+, \2, %f\d+;"
+    return substitute(ptx, re.compile(square, re.DOTALL), rf"\1mov.f32 \3, 0f{minus_log2_e:X};")
 
 
 def never_merge(ptx):

@@ -51,6 +51,8 @@ def check_attention(folder, recorder, ptx, items=1, granted=True, **batch):
 def check_product(folder, recorder, ptx, sms=2, m=16, k=64, gated=False):
     launch = launches.gemm(recorder, sms, m, 256, k, gated=gated)
     formula, out = (GATED, [m, 128]) if gated else (PRODUCT, [m, 256])
+    if gated:
+        ptx = rewrite.constant_slope(ptx, launch)
     return verify_equal(folder, ptx, launch, formula, out, x=[m, k], weight=[256, k])
 
 
