@@ -19,6 +19,7 @@ from fastbackend.compare.worker import Probe
 from fastbackend.ops import library
 
 _EXECUTOR = "sglang.srt.model_executor"
+_ALLOCATOR = "sglang.srt.mem_cache.allocator.paged.PagedTokenToKVPoolAllocator"
 
 
 def register():
@@ -36,6 +37,7 @@ def register():
     HookRegistry.register(f"{_EXECUTOR}.model_runner.ModelRunner.load_model", load_as_on_hopper, HookType.AROUND)
     HookRegistry.register("fastbackend.engines.sglang.loading.take_model", take_as_on_cuda, HookType.AROUND)
     HookRegistry.register("sglang.srt.distributed.parallel_state.GroupCoordinator.__init__", only_gloo, HookType.AROUND)
+    HookRegistry.register(f"{_ALLOCATOR}.__init__", allocate_with_triton, HookType.AFTER)
     pin_nothing()
     count_reference_ops()
     trace_replays()
@@ -95,6 +97,14 @@ def only_gloo(stock_init, *arguments, **options):
     stock_init(*arguments, **options | dict(use_pynccl=False, use_custom_allreduce=False))
     if torch.distributed.get_world_size() > 1:
         torch.compiler.set_stance("force_eager")  # A sharded embedding would compile its mask.
+
+
+def allocate_with_triton(_, allocator, *arguments, **options):
+    """Off a GPU, a later release would hand out pages in plain torch."""
+    if hasattr(allocator, "use_triton_kernels"):
+        allocator.use_triton_kernels = True
+    if hasattr(allocator, "supports_fused_decode_write"):
+        allocator.supports_fused_decode_write = True
 
 
 def pin_nothing():
