@@ -56,7 +56,7 @@ def test_llama_layers(n, k, kind, m, scaling):
         *combinations([(37, 203, 272), (300, 523, 4176), (1100, 6920, 400)], ["row", "block"]),
         # Multiples of 64 rows reach the kernels with tokens on the 64-row side, and a long K those that park sums.
         *combinations([(37, 64, 272), (300, 576, 4176), (1100, 6976, 400)], ["block"]),
-        ((700, 6920, 16528), "row"),
+        ((700, 6928, 16528), "row"),
     ],
     ids=name_of,
 )
@@ -142,6 +142,11 @@ def test_tiles_that_only_sum_in_tensor_cores_are_neither_chosen_nor_run_where_th
         run_scaled_gemm(
             *product.operands, None, 0, False, True, torch.bfloat16, config=GemmConfig(192, 192, 1, NOTHING, 4)
         )
+
+
+def test_sums_are_parked_only_where_overlapping_tiles_pair_the_same_rows():
+    assert (128, 256) in gemm_config.tiles(Operands(Kind.E4M3, 6928, 32768))
+    assert (128, 256) not in gemm_config.tiles(Operands(Kind.E4M3, 6920, 32768))
 
 
 def test_out_dtype_must_be_a_dtype(device):

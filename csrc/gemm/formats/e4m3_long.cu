@@ -9,10 +9,12 @@ namespace fastbackend::gemm {
 
 struct LongE4m3Format : SlabFormat {
   static constexpr TileShape kTiles[] = {{128, 160}, {128, 192}, {128, 224}, {128, 256}};
+  // On an H100 at 8192 x 5120 x 25600, runs of 16 steps take 2% longer and runs of 8 take 7% longer.
   static constexpr int kRunSteps = 32;
 
+  // A tile that moves back must pair the same rows as the one that it overlaps, or they could write different bits.
   static bool takes(const Operands& operands, TileShape) {
-    return operands.kind == Operands::kE4m3 && !operands.invariant;
+    return operands.kind == Operands::kE4m3 && !operands.invariant && operands.n % 16 == 0;
   }
 
   FB_ANYWHERE static constexpr Footprint footprint(TileShape tile) {
