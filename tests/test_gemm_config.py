@@ -44,7 +44,7 @@ def test_decode_keeps_enough_sms_loading(m, n, k):
 @pytest.mark.parametrize("kind", [Kind.SIXTEEN_BITS, Kind.E4M3, Kind.E4M3_BLOCKS])
 def test_large_products_get_large_tiles(kind, k):
     config = best(8192, 8192, k, kind)
-    assert config.rows * config.tokens >= 128 * 224
+    assert config.rows * config.tokens >= 128 * (192 if kind == Kind.E4M3_BLOCKS else 224)
     assert config.splits == 1
 
 
@@ -70,3 +70,7 @@ def test_a_ring_is_deepened_only_if_it_helps_and_all_ctas_still_fit():
     assert deepened(half, 8, square, 132) == half._replace(stages=16)
     assert deepened(half, 8, square._replace(k=1024), 132) == half
     assert deepened(half, 8, square._replace(n=6144), 132) == half
+
+
+def test_rows_that_straddle_lines_are_loaded_once_for_several_ctas():
+    assert best(391, 1152, 4304).multicast != NOTHING

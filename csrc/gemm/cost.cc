@@ -52,10 +52,11 @@ double run_time(const CostModel& model, const Config& config, const Sizes& sizes
                           (config.group() >= 4 ? model.large_group : 1) * (1 - model.idle_speed_up * idle);
   const int warpgroups = format->footprint(config.tile.of_kernel()).multiply_warps / 4;
   const double chain = pace.per_step + pace.per_own_sum * rows * tokens / warpgroups;
+  const double shared = model.per_shared_row * (64 * warpgroups + rows * tokens / 64 + rows + loaded);
   const double lines = operands.row_bytes() % kSlabRowBytes ? model.straddling : 1;
   const double fetch = lines * model.per_l2_row * rows_from_l2(model, config, tiles, placement.in_order, loaded) * ctas;
   const double own_fetch = lines * model.per_own_row * (rows + loaded);
-  const double step = soft_max({multiply, chain, fetch, own_fetch, model.round_trip / config.stages}, 8);
+  const double step = soft_max({multiply, chain, shared, fetch, own_fetch, model.round_trip / config.stages}, 8);
   const double on_chip = waves * ceil_div(operands.slabs(), config.splits) * step / 1000;
   const double memory = operands.row_bytes() * (n * (tiles.token_units > 1 ? 1 + model.read_again : 1) + m) /
                         model.bytes_per_us * (1 + model.idle_sms * idle);

@@ -21,10 +21,11 @@ struct Pace {
 // scripts/gemm_cost/fit.py starts from the values here, and writes those that are used to fitted.h.
 struct CostModel {
   // Nanoseconds of one step.
-  double per_sum = 0.0211;     // the MMAs, for each element of the tile
-  double round_trip = 1360;    // of a stage, from empty to empty
-  double per_l2_row = 0.0153;  // for all SMs together
-  double per_own_row = 1;      // for one SM alone
+  double per_sum = 0.0211;      // the MMAs, for each element of the tile
+  double round_trip = 1360;     // of a stage, from empty to empty
+  double per_shared_row = 0.5;  // that TMA writes to shared memory, or a warpgroup reads
+  double per_l2_row = 0.0153;   // for all SMs together
+  double per_own_row = 1;       // for one SM alone
   // The chip runs at its power limit, so the MMAs take this much less if no other SM is at work.
   double idle_speed_up = 0.107;
   // A factor on the MMAs of a group of four or more, which stalls as one.

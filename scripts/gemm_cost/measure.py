@@ -47,6 +47,9 @@ def main() -> None:
     parser = ArgumentParser(description=__doc__)
     parser.add_argument("file", type=Path)
     parser.add_argument("--weights", nargs="+", choices=FORMATS, default=list(FORMATS))
+    parser.add_argument(
+        "--shapes", nargs="+", type=Shape.parse, metavar="NxK", help="in the place of the models' layers"
+    )
     parser.add_argument("--seconds", type=float, default=60)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
@@ -58,6 +61,8 @@ def main() -> None:
             writer.writerow(["weights", "m", "n", "k", "gated", *GemmConfig._fields, "us"])
         while time.monotonic() < end:
             case = random_case(rng, rng.choice(args.weights))
+            if args.shapes:
+                case = case._replace(shape=rng.choice(args.shapes)._replace(weights=case.shape.weights))
             n, k, gated, weights = case.shape
             ranked = candidates(case.m, Operands(FORMATS[weights], n, k), sm_count)
             for trial in tune_case(case, varied(ranked, 24 if case.m < 1500 else 12, rng), pool)[1]:
