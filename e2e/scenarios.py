@@ -110,8 +110,8 @@ def alone_and_among_others(engine, text):
     """The first request runs alone, and the last is the same again, where its neighbours make a step end inside it."""
     *others, prompt = _passages(text, [900, 40, 7, 700])
     alone = engine.call("score", [prompt], [40], True)
-    requests, kernels = _score(engine, [*others, prompt], [10, 25, 60, 40], score_prompts=True)
-    return Outcome(alone + requests, kernels)
+    together = _score(engine, [*others, prompt], [10, 25, 60, 40], score_prompts=True)
+    return together._replace(requests=alone + together.requests)
 
 
 def drafted_decode(engine, text):

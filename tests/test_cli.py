@@ -58,7 +58,7 @@ def test_bad_input_is_named(command, message, tmp_path, monkeypatch, capsys):
     "command, message",
     [
         ("bench", "required: KERNEL"),
-        ("bench gemm -m 0", "at least 1, got '0'"),
+        ("bench gemm -m 0", "at least 1 and at most 2^30, got '0'"),
         ("bench gemm --json no/such/folder.json", "a folder that exists"),
     ],
 )

@@ -57,7 +57,7 @@ class LLM:
             self.llm_engine.output_processor.process_outputs(outputs, engine_core_timestamp=due)
         row = {7: Record(logprob=-1.25 if OURS else -1.0)}
         new = [Record(token_ids=[7] * o.max_tokens, logprobs=[row] * o.max_tokens) for o in sampling]
-        return [Record(outputs=[output], prompt_logprobs=None, num_cached_tokens=0) for output in new]
+        return [Record(**p, outputs=[o], prompt_logprobs=None, num_cached_tokens=0) for p, o in zip(prompts, new)]
 """
 
 
