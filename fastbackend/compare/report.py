@@ -98,7 +98,7 @@ def write_chart(comparison: Comparison, path: Path) -> None:
     # Parts are drawn in the order in which they add up, before the whole.
     variants = sorted(sides, key=lambda variant: (variant != STOCK, -len(sides[variant].disabled)))
     colours = ["#9aa0a6", *["#b7d4f4", "#6aa5e8"][: len(variants) - 2], "#1a5fb4"]
-    figure = Figure(figsize=(9, 4), dpi=150, layout="constrained")
+    figure = Figure(figsize=(11, 4), dpi=150, layout="constrained")
     axes = figure.subplots()
     width = 0.84 / len(variants)
     for index, (variant, colour) in enumerate(zip(variants, colours, strict=True)):
