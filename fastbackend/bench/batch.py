@@ -14,6 +14,8 @@ from fastbackend.bench.pool import Pool
 from fastbackend.ops import reference
 
 PAGE_SIZE = 16
+# Groups, requests, queries, shared keys and own keys. The first and the fourth come together or not at all.
+TERM = re.compile(r"(?:(\d+)x)?(\d+)x(\d+)/(?(1)(\d+),)(\d+)")
 _MOST_DECODE_QUERIES = 8
 _REFERENCE_QUERIES = 512  # a long prefill's whole score matrix does not fit in memory
 
@@ -57,7 +59,7 @@ class AttentionCase(NamedTuple):
         return case
 
     def _with_term(self, term: str) -> "AttentionCase":
-        if not (match := re.fullmatch(r"(?:(\d+)x)?(\d+)x(\d+)/(?(1)(\d+),)(\d+)", term)):
+        if not (match := TERM.fullmatch(term)):
             raise ValueError(
                 f"case {self.name!r} must be terms REQUESTSxQUERIES/KEYS joined by +, such as 8x1/4096, "
                 "or GROUPSxREQUESTSxQUERIES/SHARED,OWN"

@@ -1,6 +1,5 @@
 """`fastbackend bench gemm` and `fastbackend bench attention`."""
 
-import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -10,6 +9,7 @@ from typing import Any
 import torch
 
 from fastbackend.bench.attention import GROUPS, attention_cases, bench_attention
+from fastbackend.bench.batch import TERM
 from fastbackend.bench.gemm import SHAPES, TOKENS, WEIGHT_STD, bench_gemm, gemm_cases
 from fastbackend.bench.measure import OURS, Result
 from fastbackend.bench.peers import PEERS, installed_peers
@@ -71,7 +71,7 @@ def _bounded_case(text: str) -> str:
     """Checked before the host lists every request and page."""
     terms = [
         (float(groups or 1) * float(requests), float(shared or 0) + float(own))
-        for groups, requests, shared, own in re.findall(r"(?:(\d+)x)?(\d+)x\d+/(?:(\d+),)?(\d+)", text)
+        for groups, requests, _, shared, own in TERM.findall(text)
     ]
     if sum(count for count, _ in terms) > _MOST_REQUESTS or sum(count * keys for count, keys in terms) > _MOST_KEYS:
         raise ArgumentTypeError(f"must have at most 2^16 requests and 2^28 keys in all, got {text!r}")

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from torch import nn
 
 from fastbackend.engines.fusion.attention import Attention, core_of, match_attention, share_table
-from fastbackend.engines.fusion.engine import Engine, Heads, Projection, Rope
+from fastbackend.engines.fusion.engine import Engine, Heads, PlainProjection, Projection, Rope
 from fastbackend.engines.fusion.flow import Flow, shared_rotaries, trace
 from fastbackend.engines.fusion.mlp import Mlp, is_mlp, match_mlp
 from fastbackend.engines.fusion.norm import Norm
@@ -18,7 +18,7 @@ from fastbackend.engines.fusion.probe import Unfit, tensors_in
 from fastbackend.engines.fusion.stream import Stream
 from fastbackend.engines.report import Report
 
-__all__ = ["Attention", "Engine", "Heads", "Mlp", "Norm", "Projection", "Rope", "fuse"]
+__all__ = ["Attention", "Engine", "Heads", "Mlp", "Norm", "PlainProjection", "Projection", "Rope", "fuse"]
 
 
 def fuse(modules: list[nn.Module], engine: Engine, report: Report) -> None:

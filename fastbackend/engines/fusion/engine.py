@@ -92,6 +92,11 @@ class Projection:
         raise NotImplementedError
 
 
+class PlainProjection(Projection):
+    def follow_gemm(self) -> None:
+        self.module.quant_method.after_gemm = True
+
+
 class Engine(ABC):
     """A method that describes a module returns None unless it knows exactly what the module's `forward` computes."""
 

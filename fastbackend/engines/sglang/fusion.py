@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from fastbackend import Quantized
 from fastbackend.engines.e4m3 import E4m3Linear
-from fastbackend.engines.fusion import Attention, Engine, Heads, Norm, Projection, Rope, fuse
+from fastbackend.engines.fusion import Attention, Engine, Heads, Norm, PlainProjection, Projection, Rope, fuse
 from fastbackend.engines.fusion.engine import mrope_rows
 from fastbackend.engines.fusion.probe import is_altered
 from fastbackend.engines.hooks import replaced
@@ -69,11 +69,6 @@ class _Batch(NamedTuple):
     """What a probed module is given. One that reads more of the batch, or writes to it, stays stock."""
 
     forward_mode: Any
-
-
-class _PlainProjection(Projection):
-    def follow_gemm(self) -> None:
-        self.module.quant_method.after_gemm = True
 
 
 class _Fp8Projection(Projection):
@@ -130,7 +125,7 @@ class _Sglang(Engine):
             return None
         sharded = isinstance(layer, ColumnParallelLinear) and not layer.gather_output
         outputs = layer.output_size_per_partition if sharded else layer.output_size
-        kind = _Fp8Projection if is_fp8(layer) else _PlainProjection
+        kind = _Fp8Projection if is_fp8(layer) else PlainProjection
         return kind(
             module, outputs, True, _layer_objection(layer) if layer is module else "LoRA", bool(scheme_of(layer))
         )

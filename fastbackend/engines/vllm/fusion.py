@@ -27,7 +27,7 @@ from vllm.model_executor.layers.rotary_embedding import (
 
 from fastbackend import Quantized
 from fastbackend.engines.e4m3 import E4m3Linear
-from fastbackend.engines.fusion import Attention, Engine, Heads, Norm, Projection, Rope, fuse
+from fastbackend.engines.fusion import Attention, Engine, Heads, Norm, PlainProjection, Projection, Rope, fuse
 from fastbackend.engines.fusion.engine import mrope_rows
 from fastbackend.engines.fusion.probe import is_altered
 from fastbackend.engines.hooks import hook_objection
@@ -58,11 +58,6 @@ def _runs(module: nn.Module, known: type) -> bool:
     added = (cls for cls in type(module).__mro__ if cls not in known.__mro__)
     others = (cls for cls in added if (cls.__module__, cls.__name__) != _SHARDING_MIXIN)
     return isinstance(module, known) and not any(name in vars(cls) for cls in others for name in _FORWARDS)
-
-
-class _PlainProjection(Projection):
-    def follow_gemm(self) -> None:
-        self.module.quant_method.after_gemm = True
 
 
 @dataclass(frozen=True)
@@ -155,7 +150,7 @@ class _Vllm(Engine):
             return _Fp8Projection(*fields, True, kernel, isinstance(layer, RowParallelLinear) and layer.tp_size > 1)
         weight_only = any(isinstance(found, MPLinearKernel) for found in kernels_in(layer))
         unquantized = isinstance(layer.quant_method, UnquantizedLinearMethod)
-        return _PlainProjection(*fields, not weight_only and not unquantized)
+        return PlainProjection(*fields, not weight_only and not unquantized)
 
     def heads(self, module: Any) -> Heads | None:
         if isinstance(module, stock_attention.Attention):
