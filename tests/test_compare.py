@@ -170,6 +170,7 @@ def test_variants_differ_only_in_what_they_choose(monkeypatch):
         ("llama-3.2-1b", 1_235_814_400),
         ("llama-3.2-3b", 3_212_749_824),
         ("llama-3.1-8b", 8_030_261_248),
+        ("llama-3.1-8b-int4", 8_030_261_248),
         ("llama-3.1-70b", 70_553_706_496),
         ("qwen3-8b", 8_190_735_360),
         ("qwen3-8b-fp8", 8_190_735_360),
