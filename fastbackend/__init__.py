@@ -6,6 +6,7 @@ from fastbackend.ops.invariance import is_batch_invariant, set_batch_invariant
 from fastbackend.ops.library import launch_counts
 from fastbackend.ops.linear import gated_linear, linear
 from fastbackend.ops.norm import add_rms_norm, rms_norm
+from fastbackend.ops.packed.weight import PackedWeight, pack_fp4, pack_int4, pack_weight
 from fastbackend.ops.plan import AttentionPlan, plan_attention
 from fastbackend.ops.quantize import Quantized, quantize, quantized_rms_norm
 from fastbackend.ops.scaled_linear import scaled_gated_linear, scaled_linear
@@ -14,6 +15,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "AttentionPlan",
+    "PackedWeight",
     "Quantized",
     "add_rms_norm",
     "attention",
@@ -21,6 +23,9 @@ __all__ = [
     "is_batch_invariant",
     "launch_counts",
     "linear",
+    "pack_fp4",
+    "pack_int4",
+    "pack_weight",
     "paged_attention",
     "plan_attention",
     "quantize",

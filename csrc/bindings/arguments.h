@@ -19,6 +19,7 @@ using tvm::ffi::TensorView;
 
 constexpr DLDataType kBf16{kDLBfloat, 16, 1}, kFp16{kDLFloat, 16, 1}, kFp32{kDLFloat, 32, 1};
 constexpr DLDataType kE4m3{kDLFloat8_e4m3fn, 8, 1}, kInt32{kDLInt, 32, 1}, kInt64{kDLInt, 64, 1};
+constexpr DLDataType kUint8{kDLUInt, 8, 1};
 
 // Sizes leave room for a tile's overhang in 32-bit arithmetic.
 constexpr int64_t kMaxSize = int64_t{1} << 30;

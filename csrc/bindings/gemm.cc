@@ -6,15 +6,9 @@
 namespace fastbackend::bindings {
 namespace {
 
-// Checks all that 16-bit and e4m3 products share.
-gemm::Problem check_problem(const Argument& x, const Argument& weight, Optional<TensorView> bias_in, int gate,
-                            bool constant_weight, const Argument& out) {
-  const int vector = 128 / x.shaped({kAnySize, kAnySize}, "[M, K]").dtype().bits;
-  require(x.size(1) > 0 && x.size(1) % vector == 0, "x must have a K that is a positive multiple of ", vector, ", got ",
-          x.size(1));
-  x.aligned_rows();
-  weight.like(x).shaped({kAnySize, x.size(1)}, "[N, K]").aligned_rows();
-  const int64_t n = weight.size(0);
+// Checks all that products of any format share. `weight` has `n` rows, however it is stored.
+gemm::Problem check_product(const Argument& x, const Argument& weight, int64_t n, Optional<TensorView> bias_in,
+                            int gate, bool constant_weight, const Argument& out) {
   const bool gated = gate != 0;
   require(!gated || n % 16 == 0, "weight must hold as many rows of gate as of up, a multiple of 8 each, got ", n,
           " in all");
@@ -28,6 +22,17 @@ gemm::Problem check_problem(const Argument& x, const Argument& weight, Optional<
   const gemm::Operands operands = {gemm::Operands::kSixteenBits, static_cast<int>(n), static_cast<int>(x.size(1))};
   return {operands,      out.element(), x.view<2>(),      weight.view<2>(),
           out.view<2>(), bias,          gemm::Gate{gate}, constant_weight};
+}
+
+// For a weight that is a matrix like x.
+gemm::Problem check_problem(const Argument& x, const Argument& weight, Optional<TensorView> bias, int gate,
+                            bool constant_weight, const Argument& out) {
+  const int vector = 128 / x.shaped({kAnySize, kAnySize}, "[M, K]").dtype().bits;
+  require(x.size(1) > 0 && x.size(1) % vector == 0, "x must have a K that is a positive multiple of ", vector, ", got ",
+          x.size(1));
+  x.aligned_rows();
+  weight.like(x).shaped({kAnySize, x.size(1)}, "[N, K]").aligned_rows();
+  return check_product(x, weight, weight.size(0), bias, gate, constant_weight, out);
 }
 
 bool check_and_run(const gemm::Problem& problem, const gemm::Config& config, const Argument& x) {
@@ -45,6 +50,32 @@ bool run_gemm(TensorView x_in, TensorView weight, Optional<TensorView> bias, int
   x.floating();
   return check_and_run(check_problem(x, {"weight", weight}, bias, gate, constant_weight, out.like(x)),
                        {{rows, tokens}, splits, multicast, stages, tail}, x);
+}
+
+// The five numbers after the tensors are a `PackedWeight`'s layout.
+bool run_packed_gemm(TensorView x_in, TensorView data_in, TensorView extra_in, int kind_in, int64_t n, int64_t k,
+                     int span, int fp16, Optional<TensorView> bias, int gate, bool constant_weight, TensorView out_in,
+                     int rows, int tokens, int splits, int multicast, int stages, int tail) {
+  const Argument x("x", x_in), data("weight", data_in), extra("weight's extra", extra_in), out("out", out_in);
+  const auto kind = gemm::Operands::Kind(kind_in);
+  const auto granules = gemm::Granules::of(kind, span);
+  const bool lossless = kind == gemm::Operands::kLossless;
+  require(granules.bytes > 0 && n > 0 && n <= kMaxSize && k > 0 && k % 8 == 0 && !(lossless && fp16),
+          "weight must have a layout that a pack function made");
+  if (x.on_gpu() || x.dtype() != kFp32) x.of_type({fp16 ? kFp16 : kBf16});
+  x.shaped({kAnySize, k}, "[M, K]").aligned_rows();
+  const int64_t units = ceil_div<int64_t>(n, gemm::kUnitRows), unit_bytes = granules.unit_bytes(k);
+  data.of_type({kUint8}).beside(x).shaped({units, unit_bytes}, "[units, bytes]").aligned_rows();
+  require(units == 1 || data_in.stride(0) == unit_bytes, "weight must be contiguous");
+  extra.like(data).shaped({lossless ? kAnySize : 4 * gemm::kUnitRows * units}, "[bytes]").aligned_rows();
+  require(!x.on_gpu() || chip_of(x.device()) != Chip::kBlackwell, "weight must not be packed on a Blackwell GPU");
+
+  gemm::Problem problem = check_product(x, data, n, bias, gate, constant_weight, out.like(x));
+  out.apart_from(extra);
+  problem.operands.kind = kind;
+  problem.weight = in_pairs(problem.weight);
+  problem.packing = {granules, span, extra.data(), static_cast<uint32_t>(extra.size(0))};
+  return check_and_run(problem, {{rows, tokens}, splits, multicast, stages, tail}, x);
 }
 
 // One factor, one for each row of `operand`, or one for each block of 1 << `block_shift` rows by kScaleBlock.
@@ -106,6 +137,7 @@ bool run_scaled_gemm(TensorView x_in, TensorView weight_in, TensorView x_scale, 
 }  // namespace
 
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(gemm, run_gemm);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(packed_gemm, run_packed_gemm);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(scaled_gemm, run_scaled_gemm);
 
 }  // namespace fastbackend::bindings

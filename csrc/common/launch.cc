@@ -57,23 +57,25 @@ Chip chip_of(int device) {
   return minor != 0 ? Chip::kOther : major == 9 ? Chip::kHopper : major == 10 ? Chip::kBlackwell : Chip::kOther;
 }
 
-CUtensorMap tensor_map(void* data, const std::array<Dimension, 4>& dimensions) {
+CUtensorMap tensor_map(void* data, const std::array<Dimension, 4>& dimensions, bool in_words) {
   cuuint64_t sizes[4], strides[4];
   cuuint32_t box[4];
   const cuuint32_t every_element[4] = {1, 1, 1, 1};
   for (int i = 0; i < 4; ++i) {
     sizes[i] = dimensions[i].size;
     // The stride of a dimension of length 1 is arbitrary, but the encoder still checks it.
-    strides[i] = dimensions[i].size == 1 ? 16 : 2 * dimensions[i].stride;
+    strides[i] = dimensions[i].size == 1 ? 16 : (in_words ? 8 : 2) * dimensions[i].stride;
     box[i] = dimensions[i].box;
   }
-  const CUtensorMapSwizzle swizzle = box[0] == kSlabColumns       ? CU_TENSOR_MAP_SWIZZLE_128B
+  const CUtensorMapSwizzle swizzle = in_words                     ? CU_TENSOR_MAP_SWIZZLE_NONE
+                                     : box[0] == kSlabColumns     ? CU_TENSOR_MAP_SWIZZLE_128B
                                      : box[0] == kSlabColumns / 2 ? CU_TENSOR_MAP_SWIZZLE_64B
                                                                   : CU_TENSOR_MAP_SWIZZLE_NONE;
+  const CUtensorMapDataType type = in_words ? CU_TENSOR_MAP_DATA_TYPE_UINT64 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
   CUtensorMap map;
-  const CUresult status = tensor_map_encoder()(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, data, sizes, strides + 1, box,
-                                               every_element, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-                                               CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status =
+      tensor_map_encoder()(&map, type, 4, data, sizes, strides + 1, box, every_element, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                           swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) throw std::runtime_error("cuTensorMapEncodeTiled failed: " + std::to_string(status));
   return map;
 }

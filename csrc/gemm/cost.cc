@@ -21,17 +21,16 @@ double soft_max(std::initializer_list<double> limits, double sharpness) {
   return std::pow(sum, 1 / sharpness);
 }
 
-// The rows of weights and tokens that one CTA's step fetches from L2.
+// The rows of weights and tokens that one CTA fetches from L2 for a slab. Each counts 128 bytes.
 double rows_from_l2(const CostModel& model, const Config& config, const DenseTiles& tiles, bool in_order,
-                    double tokens) {
+                    double weights, double tokens) {
   const double neighbours = kGpcSms / config.cluster(), across = lesser<double>(tiles.band, neighbours);
   const double down = lesser<double>(neighbours / across, tiles.row_units);
   const double weight_share = config.weight_sharers() > 1 ? model.weights_of_two : 1;
   const double token_share = config.token_sharers() == 4 ? model.tokens_of_four
                              : config.group() == 4       ? model.tokens_of_square
                                                          : 1;
-  return (config.tile.rows * weight_share /
-              std::pow(across, in_order ? model.weights_in_order : model.weights_by_chance) +
+  return (weights * weight_share / std::pow(across, in_order ? model.weights_in_order : model.weights_by_chance) +
           tokens * token_share / std::pow(down, in_order ? model.tokens_in_order : model.tokens_by_chance)) *
          (config.splits > 1 ? model.split_traffic : 1);
 }
@@ -51,14 +50,20 @@ double run_time(const CostModel& model, const Config& config, const Sizes& sizes
   const double multiply = pace.multiply * model.per_sum * rows * tokens *
                           (config.group() >= 4 ? model.large_group : 1) * (1 - model.idle_speed_up * idle);
   const int warpgroups = format->footprint(config.tile.of_kernel()).multiply_warps / 4;
-  const double chain = pace.per_step + pace.per_own_sum * rows * tokens / warpgroups;
-  const double shared = model.per_shared_row * (64 * warpgroups + rows * tokens / 64 + rows + loaded);
+  const int slabs = step_slabs(config.tile, operands);
+  const double share = operands.weight_share(), weights = share * rows;
+  const double decode = operands.is_packed() * pace.decode * warpgroups;
+  const double chain =
+      pace.per_step / slabs + operands.is_packed() * pace.own_decode + pace.per_own_sum * rows * tokens / warpgroups;
+  const double shared = model.per_shared_row * (64 * share * warpgroups + rows * tokens / 64 + weights + loaded);
   const double lines = operands.row_bytes() % kSlabRowBytes ? model.straddling : 1;
-  const double fetch = lines * model.per_l2_row * rows_from_l2(model, config, tiles, placement.in_order, loaded) * ctas;
-  const double own_fetch = lines * model.per_own_row * (rows + loaded);
-  const double step = soft_max({multiply, chain, shared, fetch, own_fetch, model.round_trip / config.stages}, 8);
-  const double on_chip = waves * ceil_div(operands.slabs(), config.splits) * step / 1000;
-  const double memory = operands.row_bytes() * (n * (tiles.token_units > 1 ? 1 + model.read_again : 1) + m) /
+  const double fetch =
+      lines * model.per_l2_row * rows_from_l2(model, config, tiles, placement.in_order, weights, loaded) * ctas;
+  const double own_fetch = lines * model.per_own_row * (weights + loaded);
+  const double step =
+      soft_max({multiply, decode, chain, shared, fetch, own_fetch, model.round_trip / config.stages / slabs}, 8);
+  const double on_chip = waves * ceil_div(operands.slabs(), slabs * config.splits) * slabs * step / 1000;
+  const double memory = operands.row_bytes() * (share * n * (tiles.token_units > 1 ? 1 + model.read_again : 1) + m) /
                         model.bytes_per_us * (1 + model.idle_sms * idle);
 
   const double epilogue = pace.epilogue * rows * loaded * (config.splits > 1 ? model.reduce : model.store) / 1000;
@@ -75,26 +80,29 @@ bool is_worth_trying(const Config& config, bool half_sm, const Sizes& sizes) {
   const auto& [operands, m, sms] = sizes;
   const auto [rows, tokens] = config.tile;
   // Two CTAs of one kernel on an SM finish late, unless all that they load is under way at once.
-  const bool doubles_up = half_sm && operands.slabs() <= config.stages * config.splits;
+  const bool doubles_up = half_sm && ring_holds_all(config, operands);
   const int64_t ctas = int64_t{ceil_div(operands.n, rows)} * ceil_div(m, tokens) * config.splits;
   if ((config.splits > 1 || half_sm) && ctas > sms * (1 + doubles_up)) return false;
-  if (half_sm && operands.n * operands.row_bytes() > kMostWeightBytesOnHalfSm) return false;
+  if (half_sm && operands.weight_share() * operands.n * operands.row_bytes() > kMostWeightBytesOnHalfSm) return false;
   if ((config.weight_sharers() > 1 && m <= tokens) || (config.multicast && tokens < 48)) return false;
   if (config.splits == kWideCluster && (sms < kSmsForWideCluster || operands.slabs() < 4 * kWideCluster)) return false;
   return config.stages >= 4 && !config_problem(config, operands);
 }
 
+const CostModel& fitted_for(const Sizes& sizes) { return sizes.operands.is_packed() ? kFittedPacked : kFitted; }
+
 using Estimates = std::vector<std::pair<double, Config>>;
 
 void add_with_tails(Config config, bool half_sm, const Sizes& sizes, Estimates& estimates) {
-  const double whole = estimate(kFitted, config, sizes);
+  const double whole = estimate(fitted_for(sizes), config, sizes);
   estimates.emplace_back(whole, config);
   const int body = rows_in_full_waves(config, sizes.m, sizes.operands.n, sizes.sms);
   if (sizes.m <= 128 || half_sm || config.splits > 1 || body == 0 || body == sizes.operands.n) return;
   for (const int tokens : {64, 96, 112, 128}) {
     config.tail_tokens = tokens;
     if (config_problem(config, sizes.operands)) continue;
-    if (const double both = estimate(kFitted, config, sizes); both < whole) estimates.emplace_back(both, config);
+    if (const double both = estimate(fitted_for(sizes), config, sizes); both < whole)
+      estimates.emplace_back(both, config);
   }
 }
 

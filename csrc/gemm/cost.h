@@ -16,11 +16,15 @@ struct Pace {
   double per_step = 60;
   double per_own_sum = 0.015;
   double epilogue = 1;  // a factor
+  // Nanoseconds that a warpgroup takes to decode a slab of packed weights: of the SM's issue slots, and from end to
+  // end.
+  double decode = 60;
+  double own_decode = 100;
 };
 
 // scripts/gemm_cost/fit.py starts from the values here, and writes those that are used to fitted.h.
 struct CostModel {
-  // Nanoseconds of one step.
+  // Nanoseconds of one slab.
   double per_sum = 0.0211;      // the MMAs, for each element of the tile
   double round_trip = 1360;     // of a stage, from empty to empty
   double per_shared_row = 0.5;  // that TMA writes to shared memory, or a warpgroup reads
@@ -60,7 +64,7 @@ struct CostModel {
   // CTAs that take half of an SM, outside clusters, sometimes land on the same one.
   double doubled_up = 1.065;
 
-  Pace paces[8];  // in the order of `formats`
+  Pace paces[12];  // in the order of `formats`
 };
 
 struct Sizes {

@@ -45,7 +45,7 @@ Params params_for(const Problem& problem, const Config& config, Range rows, int 
                    .group_shift = std::countr_zero<unsigned>(config.group()),
                    .tiles = DenseTiles::make(config, m, rows, band_tokens),
                    .m = m,
-                   .n = static_cast<int>(problem.weight.size[0]),
+                   .n = problem.operands.n,
                    .fp16 = problem.dtype == Dtype::kFp16,
                    .gated = problem.gated(),
                    .constant_weight = problem.constant_weight,
@@ -57,7 +57,8 @@ Params params_for(const Problem& problem, const Config& config, Range rows, int 
                    .x_scale = problem.x_scale,
                    .weight_scale = problem.weight_scale,
                    .activation = activation_of(problem.gate),
-                   .out_blocks = problem.out_blocks};
+                   .out_blocks = problem.out_blocks,
+                   .packing = problem.packing};
   // Decided before the splits are trimmed, since a split config may have left no room for staging buffers.
   params.reduces = config.splits > 1 || !params.aligned_out;
   params.config.splits = lesser(config.splits, k_steps);
@@ -70,8 +71,9 @@ void launch_rows(const Problem& problem, const Config& config, Range rows, Queue
   const int sms = sm_count(queue.device);
   const auto placement = Placement::of(config, problem.x.size[0], rows.size(), problem.operands.slabs(), sms);
   const Format& format = *format_for(problem.operands, config.tile);
-  Params params = params_for(problem, config, rows, placement.band_tokens, format.step_slabs);
   const TileShape room = config.tile.of_kernel();
+  const int step_slabs = format.step_slabs(room);
+  Params params = params_for(problem, config, rows, placement.band_tokens, step_slabs);
   const Footprint footprint = format.footprint(room);
   int shared_bytes = config.shared_bytes(footprint, params.reduces);
   const int with_whole_tile = shared_bytes - footprint.staging_bytes + room.rows * room.tokens * (params.gated ? 1 : 2);
@@ -87,7 +89,8 @@ void launch_rows(const Problem& problem, const Config& config, Range rows, Queue
   // A CTA that leaves room for the next kernel's must not let it in early, or its first loads would compete with these
   // instead of following them. The others can be followed only as they exit, unless a long launch leaves a third of
   // the SMs idle: most of the next kernel would start on those, and be spread unevenly over the chip.
-  const bool sparse = 3 * params.clusters * config.cluster() < 2 * sms && params.steps.size >= kLongLaunchSteps;
+  const bool sparse =
+      3 * params.clusters * config.cluster() < 2 * sms && params.steps.size * step_slabs >= kLongLaunchSteps;
   if (shared_bytes <= kHalfSmBytes) {
     params.release_lead = config.tile.tokens <= 32 ? 5 : 0;
   } else {
@@ -97,7 +100,7 @@ void launch_rows(const Problem& problem, const Config& config, Range rows, Queue
 
   params.token_share = ceil_div(lesser(config.tile.tokens, params.m), config.token_sharers());
   params.x_map = matrix_map(problem.x, kSlabColumns, params.token_share);
-  params.weight_map = format.weight_map(problem, config.tile.rows / config.weight_sharers());
+  params.weight_map = format.weight_map(problem, config.tile.rows / config.weight_sharers(), step_slabs);
   if (!params.reduces && config.tile != room) params.short_out_map = out_map(problem, 8);
   queue.early = !placement.in_order;
   format.launch(params, queue);
@@ -117,14 +120,26 @@ void run_on_blackwell(const Problem& problem, Queue queue) {
 
 }  // namespace
 
-CUtensorMap slab_weight_map(const Problem& problem, int box_rows) {
+CUtensorMap slab_weight_map(const Problem& problem, int box_rows, int) {
   return problem.gated() ? gated_weight_map(problem.weight, box_rows)
                          : matrix_map(problem.weight, kSlabColumns, box_rows);
 }
 
+// With a gate, a unit of gate and one of up alternate.
+CUtensorMap unit_weight_map(const Problem& problem, int box_rows, int step_slabs) {
+  const int parts = problem.gated() ? 2 : 1;
+  const int64_t units = problem.weight.size[0] / parts, words = problem.weight.size[1] / 4;
+  return tensor_map(problem.weight.data,
+                    {{{words, 1, problem.packing.granules.run_bytes(step_slabs) / 8},
+                      {parts, units * words, parts},
+                      {units, words, box_rows / kUnitRows / parts}}},
+                    true);
+}
+
 void run(const Problem& problem, Config config, Queue queue) {
   if (chip_of(queue.device) == Chip::kBlackwell) return run_on_blackwell(problem, queue);
-  const int n = problem.weight.size[0];
+  // A tile that moves back must still start on a unit.
+  const int n = problem.weight.size[0] * (problem.operands.is_packed() ? kUnitRows : 1);
   int body = n;
   if (config.tail_tokens) {
     body = rows_in_full_waves(config, problem.x.size[0], n, sm_count(queue.device));

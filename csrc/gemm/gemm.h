@@ -2,7 +2,7 @@
 #pragma once
 
 #include "gemm/config.h"
-#include "gemm/operands.h"
+#include "gemm/packing.h"
 
 namespace fastbackend::gemm {
 
@@ -30,14 +30,15 @@ struct OutputBlocks {
 
 struct Problem {
   Operands operands;
-  Dtype dtype;  // of out and bias, and without scales of x and weight
-  Tensor<2> x, weight, out;
-  const void* bias;  // or null
+  Dtype dtype;               // of out and bias, and without scales of x and weight
+  Tensor<2> x, weight, out;  // a packed weight is its units, in 16-bit elements
+  const void* bias;          // or null
   Gate gate;
   bool constant_weight;
   Scale x_scale, weight_scale;  // both null, or x and weight are e4m3 and given `in_pairs`
   const float* out_scale;       // or null. A gated product of e4m3 operands can be e4m3 itself, in aligned rows
   OutputBlocks out_blocks;      // or null, for the same with scales of its own
+  Packing packing;
 
   bool gated() const { return gate != Gate::kNone; }
   bool quantizes() const { return out_scale || out_blocks.scales; }

@@ -23,6 +23,9 @@ const char* config_problem(const Config& config, const Operands& operands) {
     return "tail must be 0, or with one split the tokens of a tile of 128 rows";
   }
   if (std::ranges::count(kMulticasts, config.multicast) == 0) return "multicast must be 0 to 4, or 6";
+  if (config.tile.rows / config.weight_sharers() % format->share_rows) {
+    return "multicast must not share packed weights between tiles of 64 or 192 rows";
+  }
   const bool wide = config.splits == kWideCluster && config.multicast == kSharesNothing;
   if (config.splits < 1 || (config.splits > kMaxCluster / config.group() && !wide)) {
     return "splits must be from 1 to 8, divided by the CTAs that multicast, or 16 without multicast";
@@ -51,9 +54,17 @@ int max_stages(TileShape tile, const Operands& operands, int splits, bool half_s
   return config.stages;
 }
 
+int step_slabs(TileShape tile, const Operands& operands) {
+  return format_for(operands, tile)->step_slabs(tile.of_kernel());
+}
+
+bool ring_holds_all(const Config& config, const Operands& operands) {
+  return operands.slabs() <= config.stages * step_slabs(config.tile, operands) * config.splits;
+}
+
 int deepened_stages(const Config& config, const Operands& operands, int m, int sms) {
   const int64_t tiles = int64_t{ceil_div(operands.n, config.tile.rows)} * ceil_div(m, config.tile.tokens);
-  const bool holds_all = operands.slabs() <= config.stages * config.splits;
+  const bool holds_all = ring_holds_all(config, operands);
   const bool crowded = tiles > config.clusters_at_once(sms) * config.group();
   return holds_all || crowded ? config.stages : max_stages(config.tile, operands, config.splits, false);
 }

@@ -22,6 +22,12 @@ bool holds_output_blocks(const Config& config, const Operands& operands);
 // The deepest ring that fits an SM, or that leaves half of one to the kernels before and after. 0 if no kernel runs.
 int max_stages(TileShape tile, const Operands& operands, int splits, bool half_sm);
 
+// How many slabs of tokens a stage has, for a tile that some format runs.
+int step_slabs(TileShape tile, const Operands& operands);
+
+// Whether each CTA's part of K fits in its ring at once.
+bool ring_holds_all(const Config& config, const Operands& operands);
+
 // The stages of a ring that takes the whole SM, if that holds more of the weights and leaves no CTA waiting.
 int deepened_stages(const Config& config, const Operands& operands, int m, int sms);
 

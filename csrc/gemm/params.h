@@ -39,6 +39,7 @@ struct Params {
   Scale x_scale, weight_scale;
   Activation activation;
   OutputBlocks out_blocks;
+  Packing packing;
 };
 
 template <class Element>

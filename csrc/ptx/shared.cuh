@@ -43,6 +43,24 @@ __device__ inline float2 load_shared_floats(uint32_t address) {
   return values;
 }
 
+__device__ inline uint32_t load_shared_byte(uint32_t address) {
+  uint32_t bits;
+  asm volatile("ld.shared.u8 %0, [%1];" : "=r"(bits) : "r"(address) : "memory");
+  return bits;
+}
+
+__device__ inline uint32_t load_shared_2_bytes(uint32_t address) {
+  uint32_t bits;
+  asm volatile("ld.shared.u16 %0, [%1];" : "=r"(bits) : "r"(address) : "memory");
+  return bits;
+}
+
+__device__ inline uint32_t load_shared_4_bytes(uint32_t address) {
+  uint32_t bits;
+  asm volatile("ld.shared.b32 %0, [%1];" : "=r"(bits) : "r"(address) : "memory");
+  return bits;
+}
+
 __device__ inline uint2 load_shared_8_bytes(uint32_t address) {
   uint2 bits;
   asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=r"(bits.x), "=r"(bits.y) : "r"(address) : "memory");

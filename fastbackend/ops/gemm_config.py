@@ -25,10 +25,22 @@ class Kind(IntEnum):
     E4M3 = 1  # with scales that do not change along K
     E4M3_BLOCKS = 2  # the weight's scales are for blocks of 128 by 128
     E4M3_TOKEN_BLOCKS = 3  # only the scales of x change along K
+    LOSSLESS = 4  # this and the rest are `PackedWeight`s
+    INT4 = 5
+    INT4_ZEROS = 6
+    FP4 = 7
 
 
 # What tables and the command line call the kinds that checkpoints come in. "bf16" stands for fp16 too.
-FORMATS = {"bf16": Kind.SIXTEEN_BITS, "fp8": Kind.E4M3, "fp8-block": Kind.E4M3_BLOCKS}
+FORMATS = {
+    "bf16": Kind.SIXTEEN_BITS,
+    "fp8": Kind.E4M3,
+    "fp8-block": Kind.E4M3_BLOCKS,
+    "packed": Kind.LOSSLESS,
+    "int4": Kind.INT4,
+    "int4-zeros": Kind.INT4_ZEROS,
+    "fp4": Kind.FP4,
+}
 
 
 class Operands(NamedTuple):

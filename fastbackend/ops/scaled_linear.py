@@ -37,7 +37,7 @@ def run_scaled_gemm(
     """The body of both ops. The tuner and the tests pass `config` to run one particular kernel."""
     if out is None and not isinstance(out_dtype, torch.dtype):
         raise TypeError(f"out_dtype must be a torch.dtype, got {out_dtype!r}")
-    x, result, out, best = prepare(x, weight, gate, kind_of(x_scale, weight_scale), after_gemm, out_dtype, out)
+    x, result, out, best = prepare(x, weight.shape, gate, kind_of(x_scale, weight_scale), after_gemm, out_dtype, out)
     operands = x, weight, x_scale, weight_scale
     if not launch("scaled_gemm", *operands, bias, gate, constant_weight, out, out_scale, False, *config or best):
         x, weight = reference.dequantize(x, x_scale), reference.dequantize(weight, weight_scale)

@@ -9,12 +9,8 @@ struct RegisterFormat : SlabFormat {
   static constexpr int kStepSlabs = 2;
   static constexpr bool kRunsShort = false, kCanQuantize = false;
 
-  template <bool kMulticast>
-  using Weights = Slab<true, kMulticast, kStepSlabs>;
-  template <bool kMulticast>
-  using Tokens = Slab<false, kMulticast, kStepSlabs>;
-
   static bool takes(const Operands& operands, TileShape) { return operands.kind == Operands::kSixteenBits; }
+  FB_ANYWHERE static constexpr int step_slabs(TileShape) { return kStepSlabs; }
   FB_ANYWHERE static constexpr int weight_bytes(TileShape tile) { return kStepSlabs * tile.weight_bytes(); }
   FB_ANYWHERE static constexpr Footprint footprint(TileShape tile) {
     Footprint footprint = footprint_for(tile, tile.tokens);

@@ -13,11 +13,12 @@ struct Format {
   const char* name;
   std::span<const TileShape> tiles;  // one kernel each
   bool runs_short;
-  int step_slabs;
+  int share_rows;  // CTAs that multicast weights each load a multiple of this many
+  int (*step_slabs)(TileShape);
   bool (*takes)(const Operands&, TileShape);
   bool (*holds_blocks)(TileShape);  // whether the epilogue can fill `OutputBlocks`
   Footprint (*footprint)(TileShape);
-  CUtensorMap (*weight_map)(const Problem&, int box_rows);
+  CUtensorMap (*weight_map)(const Problem&, int box_rows, int step_slabs);
   void (*launch)(const Params&, Queue);
 
   bool runs(const Operands& operands, TileShape tile) const {
@@ -35,6 +36,8 @@ inline const Format* format_for(const Operands& operands, TileShape tile) {
 }
 
 // For a weight that is an ordinary matrix.
-CUtensorMap slab_weight_map(const Problem& problem, int box_rows);
+CUtensorMap slab_weight_map(const Problem& problem, int box_rows, int step_slabs = 1);
+// For a packed one.
+CUtensorMap unit_weight_map(const Problem& problem, int box_rows, int step_slabs);
 
 }  // namespace fastbackend::gemm

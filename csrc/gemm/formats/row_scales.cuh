@@ -1,8 +1,7 @@
 // The factors that turn a tile's products of e4m3 values into real ones, where they do not change along K.
 #pragma once
 
-#include "gemm/params.h"
-#include "ptx/grid.cuh"
+#include "gemm/formats/slabs.cuh"
 
 namespace fastbackend::gemm {
 
@@ -14,11 +13,10 @@ struct RowScales {
   float tokens[ceil_div(kTokens, 32)];
 
   __device__ void load(const Params& params, TileOrigin origin, int warp) {
-    const int lane = ptx::lane(), first = origin.row + 16 * warp;
+    const int lane = ptx::lane();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int row = (params.gated ? first / 2 + half * (params.n / 2) : first + 8 * half) + lane / 4;
-      rows[half] = __ldcg(params.weight_scale.at(lesser(row, params.n - 1), 0));
+      rows[half] = __ldcg(params.weight_scale.at(own_row(params, origin, warp, half), 0));
     }
 #pragma unroll
     for (int i = 0; i < ceil_div(kTokens, 32); ++i) {

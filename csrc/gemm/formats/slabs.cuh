@@ -15,20 +15,21 @@ constexpr TileShape kSlabTiles[] = {
 };
 
 struct SlabFormat {
-  static constexpr int kStepSlabs = 1;          // of tokens
+  static constexpr int kShareRows = 8;          // what a CTA's share of multicast weights is a multiple of
   static constexpr bool kRunsShort = true;      // whether `multiply` also runs tiles that are 8 tokens short
   static constexpr bool kStagesScales = false;  // whether a third warp loads `Scales`
   static constexpr bool kCanQuantize = true;    // its gated output
   static constexpr auto weight_map = slab_weight_map;
 
-  template <bool kMulticast>
-  using Weights = Slab<true, kMulticast>;
-  template <bool kMulticast>
-  using Tokens = Slab<false, kMulticast>;
+  template <bool kMulticast, int kStepSlabs>
+  using Weights = Slab<true, kMulticast, kStepSlabs>;
+  template <bool kMulticast, int kStepSlabs>
+  using Tokens = Slab<false, kMulticast, kStepSlabs>;
   template <int kRows, int kTokens>
   using Sums = RowsByTokens<kRows, kTokens>;
 
   __device__ static const DenseTiles& tiles(const Params& params) { return params.tiles; }
+  FB_ANYWHERE static constexpr int step_slabs(TileShape) { return 1; }  // of tokens
   FB_ANYWHERE static constexpr int weight_bytes(TileShape tile) { return tile.weight_bytes(); }
 
   // For a thread with accumulators for this many tokens. Narrow tiles leave half of an SM's registers to the kernel
@@ -40,6 +41,19 @@ struct SlabFormat {
     return footprint;
   }
 };
+
+template <int kRows, int kTokens>
+__device__ __forceinline__ void hand_over(const Run& run, int step, int warp) {
+  if (kRows == 128 && kTokens >= 192 && step == run.hand_over) {
+    warp < 4 ? ptx::named_arrive(kAllConsumers, 2 * kRows) : ptx::named_sync(kAllConsumers, 2 * kRows);
+  }
+}
+
+// The weight row of a thread's first or second accumulators, held within the weight.
+__device__ __forceinline__ int own_row(const Params& params, TileOrigin origin, int warp, int half) {
+  const int first = origin.row + 16 * warp;
+  return lesser((params.gated ? first / 2 + half * (params.n / 2) : first + 8 * half) + ptx::lane() / 4, params.n - 1);
+}
 
 // Multiplies the first kWidth tokens of each stage.
 template <class Input, int kRows, int kTokens, int kWidth, bool kAdds>
@@ -53,9 +67,7 @@ __device__ __forceinline__ void multiply_width(float (&all_sums)[kTokens / 2], c
   ptx::pin(sums);
 #pragma unroll 1
   for (int step = 0; step < run.steps; ++step, ring.advance()) {
-    if (kRows == 128 && kTokens >= 192 && step == run.hand_over) {
-      warp < 4 ? ptx::named_arrive(kAllConsumers, 2 * kRows) : ptx::named_sync(kAllConsumers, 2 * kRows);
-    }
+    hand_over<kRows, kTokens>(run, step, warp);
     ring.wait_until_full("a full GEMM stage");
     const int stage = ring.slot * TileShape{kRows, kTokens}.slab_bytes();
     ptx::wgmma_begin();

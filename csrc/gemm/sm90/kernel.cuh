@@ -27,19 +27,20 @@ namespace fastbackend::gemm {
 // A stage is the format's weights, and then the slabs of tokens.
 template <class F>
 FB_ANYWHERE constexpr int operand_bytes(TileShape tile) {
-  return F::weight_bytes(tile) + F::kStepSlabs * tile.tokens * kSlabRowBytes;
+  return F::weight_bytes(tile) + F::step_slabs(tile) * tile.tokens * kSlabRowBytes;
 }
 
 template <class F, int kRows, int kTokens, bool kWeights, bool kMulticast>
 __device__ __forceinline__ void load_from(const Params& params, const ClusterPlace& place, uint32_t shared, Ring ring) {
-  using Source =
-      std::conditional_t<kWeights, typename F::template Weights<kMulticast>, typename F::template Tokens<kMulticast>>;
   constexpr TileShape kTile{kRows, kTokens};
+  constexpr int kStepSlabs = F::step_slabs(kTile);
+  using Source = std::conditional_t<kWeights, typename F::template Weights<kMulticast, kStepSlabs>,
+                                    typename F::template Tokens<kMulticast, kStepSlabs>>;
   constexpr int kWeightBytes = F::weight_bytes(kTile), kStageBytes = operand_bytes<F>(kTile);
   static_assert(kWeightBytes % 1024 == 0, "a swizzled slab must start on a multiple of 1024 bytes");
   const auto& tiles = F::tiles(params);
   const Source source(kTile, params, tiles, place, shared + (kWeights ? 0 : kWeightBytes), kStageBytes);
-  load<kWeights, F::kStepSlabs>(source, kTile, params, tiles, place, ring);
+  load<kWeights, kStepSlabs>(source, kWeightBytes, params, tiles, place, ring);
 }
 
 template <class F, int kRows, int kTokens, bool kWeights>
@@ -67,6 +68,7 @@ __device__ void multiply(const Params& params, const ClusterPlace& place, uint32
   const Run run = {shared,
                    ptx::Operand::at(shared + warp / 4 * Sums::kWarpgroupRows * kSlabRowBytes),
                    ptx::Operand::at(shared + kWeightBytes + warp / 4 * Sums::kWarpgroupTokens * kSlabRowBytes),
+                   place.steps.begin,
                    place.steps.size(),
                    staggers ? place.steps.size() - 1 - warp / 4 : -1,
                    releaser < 1 << params.group_shift,
@@ -161,8 +163,8 @@ constexpr Format compile_format(const char* name) {
     return F::kCanQuantize && F::template Sums<OutputBlocks::kRows, 64>::kHoldsBlocks &&
            tile.rows == OutputBlocks::kRows;
   };
-  return {name,         F::kTiles,    F::kRunsShort, F::kStepSlabs, F::takes,
-          holds_blocks, F::footprint, F::weight_map, launch_tile<F>};
+  return {name,     F::kTiles,    F::kRunsShort, F::kShareRows, F::step_slabs,
+          F::takes, holds_blocks, F::footprint,  F::weight_map, launch_tile<F>};
 }
 
 }  // namespace fastbackend::gemm

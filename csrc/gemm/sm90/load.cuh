@@ -12,21 +12,21 @@ __device__ inline ptx::Barrier inputs_barrier(const Ring& ring) {
 
 // Constant weights start to fill the ring while the previous kernel drains, which keeps the memory bus busy in between.
 // Until it ends they go at a measured pace, because the tokens for the first step will queue behind them.
-__device__ inline void hold_back(const Ring& ring, int rows) {
-  constexpr int kCyclesPerRow = 4;
+__device__ inline void hold_back(const Ring& ring, int bytes) {
+  constexpr int kBytesPerCycle = 32;
   const uint32_t start = clock();
-  const auto early = [&] { return static_cast<uint32_t>(clock()) - start < kCyclesPerRow * rows; };
+  const auto early = [&] { return static_cast<uint32_t>(clock()) - start < bytes / kBytesPerCycle; };
   while (ptx::uniform(!inputs_barrier(ring).has_completed(0) && early())) {
   }
 }
 
 // The loop limits the speed of small tiles. So it has no branch, and the whole warp runs it, which lets the compiler
-// keep it in the uniform registers that TMA reads. `tile` becomes a constant once this is inlined.
+// keep it in the uniform registers that TMA reads. `weight_bytes`, of a stage, is a constant once this is inlined.
 //
 // `source` has `start_of(origin, column)`, whose x is that column of x in units of 16 bits, and `copy(at, ring)`,
 // which arrives once on the slot's barrier.
 template <bool kWeights, int kStepSlabs, class Source, class Tiles>
-__device__ __forceinline__ void load(const Source& source, TileShape tile, const Params& params, const Tiles& tiles,
+__device__ __forceinline__ void load(const Source& source, int weight_bytes, const Params& params, const Tiles& tiles,
                                      const ClusterPlace& place, Ring ring) {
   constexpr int kColumns = kStepSlabs * kSlabColumns;
   const Range columns = {place.steps.begin * kColumns, place.steps.end * kColumns};
@@ -38,7 +38,7 @@ __device__ __forceinline__ void load(const Source& source, TileShape tile, const
     for (; at.x < end; at.x += kColumns, ring.advance()) {
       ring.wait_until_empty("an empty GEMM stage");
       if (ptx::elect_one()) source.copy(at, ring);
-      if (paced) hold_back(ring, tile.rows);
+      if (paced) hold_back(ring, weight_bytes);
     }
   };
 

@@ -8,7 +8,7 @@
 
 namespace fastbackend::gemm {
 
-template <bool kWeights, bool kMulticast, int kStepSlabs = 1>
+template <bool kWeights, bool kMulticast, int kStepSlabs>
 struct Slab {
   const Params& params;
   int slab_bytes, stage_bytes, skipped, sharers, bytes;
@@ -25,8 +25,7 @@ struct Slab {
     // Where the tokens do not divide evenly, the last share overlaps the one before.
     const int last_share = lesser(params.config.tile.tokens, params.m) - params.token_share;
     skipped = !kMulticast ? 0 : kWeights ? across * tile.rows / 2 : lesser(down * params.token_share, last_share);
-    sharers = kWeights ? (1 + (1 << height)) << down : ((1 << height) - 1) << (place.member - down);
-    sharers <<= place.split << params.group_shift;
+    sharers = kWeights ? place.weight_sharers(params) : place.token_sharers(params);
     first_stage = slab + skipped * kSlabRowBytes;
     bytes = (kWeights ? tile.rows : params.token_share * (kMulticast ? height : 1)) * kSlabRowBytes;
     policy = ptx::CachePolicy::for_data(kWeights && tiles.reads_weights_once());

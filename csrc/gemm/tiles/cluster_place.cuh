@@ -17,6 +17,16 @@ struct ClusterPlace {
     split = ptx::rank_in_cluster() >> params.group_shift;
     steps = params.steps.part(split);
   }
+
+  // A bit for each CTA of the cluster that has this one's weights, if they multicast them, or its tokens.
+  __device__ int weight_sharers(const Params& params) const {
+    const int height = params.config.token_sharers();
+    return (1 + (1 << height)) << (member & (height - 1)) << (split << params.group_shift);
+  }
+  __device__ int token_sharers(const Params& params) const {
+    const int height = params.config.token_sharers();
+    return ((1 << height) - 1) << (member & -height) << (split << params.group_shift);
+  }
 };
 
 }  // namespace fastbackend::gemm

@@ -1,0 +1,96 @@
+// bf16 in 12 bits, with every bit kept. A weight keeps its low byte. Its high byte becomes the sign, and a 3-bit offset
+// from a base that the 64 weights of a granule's row share.
+//
+//   Bytes   A granule holds
+//   512     the low bytes, 16 for each lane
+//   256     signs and offsets, two words for each lane
+//   8       the rows' bases
+//   8       up to four escapes and then zeros, or kListed and where in `extra` a list of more starts, which a zero ends
+//
+// An escape is a weight whose offset does not fit: 9 bits of its place, and the 7 in which it differs from its base.
+#include "gemm/formats/decoded.cuh"
+
+namespace fastbackend::gemm {
+
+struct LosslessCode {
+  using Element = Bf16;
+  static constexpr Granules kGranules = Granules::of(Operands::kLossless, 0);
+  static constexpr uint32_t kListed = 0x80;
+
+  struct Granule {
+    uint4 low;
+    uint32_t high[4];  // a word for each MMA
+    uint2 codes;
+    uint32_t base;
+    uint32_t at, escapes;  // the first two
+  };
+
+  __device__ __forceinline__ static Granule load(uint32_t at, uint32_t) {
+    const int lane = ptx::lane();
+    return {.low = ptx::load_shared_16_bytes(at + 16 * lane),
+            .codes = ptx::load_shared_8_bytes(at + 512 + 8 * lane),
+            .base = ptx::load_shared_byte(at + 768 + lane / 4),
+            .at = at,
+            .escapes = ptx::load_shared_4_bytes(at + 776)};
+  }
+
+  // Every lane runs this, and the shifts leave nothing for any but the one word that it is meant for.
+  __device__ __forceinline__ static void correct(uint32_t (&high)[4], uint32_t escape) {
+    const uint32_t bit = (escape >> 4 & 0xff8) - 128 * ptx::lane();
+#pragma unroll
+    for (int i = 0; i < 4; ++i) high[i] ^= ptx::shift_left(escape & 0x7f, bit - 32 * i);
+  }
+
+  __device__ __forceinline__ static void correct_all(const Params& params, Granule& granule) {
+    uint32_t escapes = granule.escapes;
+    if (escapes == 0) return;
+    uint32_t rest = ptx::load_shared_4_bytes(granule.at + 780);
+    if (escapes == kListed) [[unlikely]] {
+      const auto* list = static_cast<const uint16_t*>(params.packing.extra);
+#pragma unroll 1
+      for (; rest < params.packing.extra_bytes / 2 && (escapes = list[rest]) != 0; ++rest) {
+        correct(granule.high, escapes);
+      }
+      return;
+    }
+#pragma unroll 1
+    do {
+      correct(granule.high, escapes);
+      escapes = __funnelshift_r(escapes, rest, 16), rest >>= 16;
+    } while (escapes != 0);
+  }
+
+  __device__ __forceinline__ static void prepare(const Params& params, Granule (&pair)[2]) {
+#pragma unroll
+    for (Granule& granule : pair) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const uint32_t codes = i < 2 ? granule.codes.x : granule.codes.y;
+        granule.high[i] = (__funnelshift_l(codes, codes, i % 2 * 4) & 0x87878787) + granule.base * 0x01010101;
+      }
+    }
+    if (__any_sync(ptx::kAllLanes, pair[0].escapes | pair[1].escapes)) [[unlikely]] {
+      correct_all(params, pair[0]), correct_all(params, pair[1]);
+      __syncwarp();
+    }
+  }
+
+  __device__ __forceinline__ static uint4 decode(const Granule& granule, int word) {
+    const uint2 low = word ? uint2{granule.low.z, granule.low.w} : uint2{granule.low.x, granule.low.y};
+    const uint32_t* high = granule.high + 2 * word;
+    return {__byte_perm(low.x, high[0], 0x5140), __byte_perm(low.x, high[0], 0x7362),
+            __byte_perm(low.y, high[1], 0x5140), __byte_perm(low.y, high[1], 0x7362)};
+  }
+};
+
+struct LosslessFormat : DecodedFormat<Operands::kLossless, 0> {
+  template <int kRows, int kTokens>
+  __device__ __forceinline__ static void multiply(const Params& params, float (&sums)[kTokens / 2], const Run& run,
+                                                  TileOrigin, Ring& ring, int warp) {
+    multiply_decoded<LosslessFormat, LosslessCode, kRows, kTokens>(params, sums, run, ring, warp);
+  }
+};
+
+Format lossless() { return compile_format<LosslessFormat>("lossless"); }
+
+}  // namespace fastbackend::gemm
