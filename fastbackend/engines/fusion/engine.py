@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fastbackend import Quantized
+from fastbackend import PackedWeight, Quantized
 from fastbackend.engines.e4m3 import E4m3Linear
 from fastbackend.engines.fusion.norm import Norm
+from fastbackend.engines.held import weight_of
 
 if TYPE_CHECKING:
     from fastbackend.engines.fusion.attention import Attention
@@ -75,6 +76,10 @@ class Projection:
     def after_kernel(self, x: Tensor | Quantized, **options: Any) -> Tensor:
         """For an `x` that one of our kernels made, into which no compiler can fuse the rounding."""
         return self(self.operands().quantized(x) if self.takes_e4m3 else x, **options)
+
+    def weight(self) -> Tensor | PackedWeight:
+        """For a layer with no objection that takes 16-bit inputs."""
+        return weight_of(self.module)
 
     def follow_gemm(self) -> None:
         """Told that the layer's input comes from our gated GEMM, for its `after_gemm`. Only speed depends on it."""

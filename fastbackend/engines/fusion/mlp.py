@@ -44,7 +44,7 @@ class Mlp:
             reader = down.operands() if down.takes_e4m3 else None
             return first.operands().gated_linear(first.activations(x), reader, self.activation)
         return gated_linear(
-            x.contiguous(), first.module.weight, activation=self.activation, constant_weight=True, after_gemm=False
+            x.contiguous(), first.weight(), activation=self.activation, constant_weight=True, after_gemm=False
         )
 
     def install(self) -> None:
