@@ -92,9 +92,10 @@ def _build(path: Path, settings: dict[str, Any]) -> Any:
     if not known:
         if kind is not None:
             warnings.warn(f"Transformers has no model of type {kind!r}, so {path} is read as a Llama", stacklevel=2)
-        sizes = (*_LLAMA_SIZES, "num_key_value_heads", "head_dim")
+        sizes = (*_LLAMA_SIZES, "head_dim")
         # Mistral is Llama without the rule that the heads divide the hidden size.
         kind, settings = "mistral", {name: text.get(name) for name in sizes} | {"num_hidden_layers": 1}
+        settings["num_key_value_heads"] = text.get("num_key_value_heads") or text["num_attention_heads"]
     try:
         with torch.device("meta"):
             config = CONFIG_MAPPING[kind].from_dict(settings).get_text_config()
