@@ -9,9 +9,11 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import save_file
 
-from fastbackend.bench import batch, gemm, peers, timing
+from fastbackend.bench import batch, gemm, gemm_peers, peers, timing
 from fastbackend.bench.batch import AttentionCase, Batch
-from fastbackend.bench.gemm import GemmCase, GemmInputs
+from fastbackend.bench.gemm_case import GemmCase, Variant
+from fastbackend.bench.gemm_draws import random_cases
+from fastbackend.bench.gemm_inputs import GemmInputs, NarrowWeight
 from fastbackend.bench.measure import OURS, Contender, Measurement, Result, measure, mismatch
 from fastbackend.bench.pool import Pool
 from fastbackend.bench.report import Report
@@ -28,6 +30,11 @@ FIRST, SECOND, THIRD, FOURTH = (GemmConfig(*[size] * len(GemmConfig._fields)) fo
 
 def cpu_pool(std):
     return Pool(std, "cpu", 1 << 15)
+
+
+def silu_and_mul(both):
+    gate, up = both.chunk(2, dim=-1)
+    return F.silu(gate) * up
 
 
 @pytest.fixture
@@ -68,7 +75,7 @@ def cpu_commands(clock, monkeypatch):
         monkeypatch.setattr(command, "require_gpu", lambda: "Test GPU")
         monkeypatch.setattr(command, "Pool", cpu_pool)
     monkeypatch.setattr(bench, "measure_roofs", lambda pool: Roofs(800, 3000))
-    monkeypatch.setattr(gemm, "_silu_and_mul", lambda: lambda both: F.silu(both[:, :32]) * both[:, 32:])
+    monkeypatch.setattr(gemm_peers, "_silu_and_mul", lambda: silu_and_mul)
     monkeypatch.setattr(peers, "sdpa_kernel", lambda backend: nullcontext())
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda: SimpleNamespace(multi_processor_count=132))
 
@@ -99,8 +106,7 @@ def test_a_gpu_that_slows_down_favours_neither_side(clock):
 
 
 def test_a_run_of_short_calls_still_outgrows_the_l2():
-    case = GemmCase(1, Shape(1024, 1024))
-    assert timing.run_length(case.flops, case.traffic, run_us=10) * case.traffic >= 4 * timing.L2_BYTES
+    assert timing.run_length(2 << 20, 2 << 20, run_us=10) * (2 << 20) >= 4 * timing.L2_BYTES
 
 
 def test_copies_are_disjoint_and_aligned_and_the_pool_grows():
@@ -128,7 +134,7 @@ def test_absent_and_wrong_peers_get_a_reason_and_no_ratio(clock):
     inputs = GemmInputs(CASE, cpu_pool(0.02))
     right_once = inputs.expected()
     makers = {
-        OURS: lambda: gemm.peer(inputs),
+        OURS: lambda: gemm_peers.cublas(inputs),
         "absent": refuses,
         "writes nothing": lambda: Contender(lambda _: right_once),
         "never rotates": lambda: Contender(lambda _: reference.linear(inputs.x, inputs.weights[0])),
@@ -180,6 +186,119 @@ def test_bench_gemm_writes_tables_json_and_a_plot(cpu_commands, tmp_path, capsys
     assert plot.read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.fixture
+def machete(monkeypatch):
+    """Its arguments as vLLM's sources describe them, and its arithmetic."""
+
+    def prepack(words, dtype, kind, scale_dtype):
+        assert words.dtype == torch.int32 and words.stride(0) == 1
+        return words.contiguous()
+
+    def multiply(x, words, kind, out_dtype, scales, zeros, group_size, *unused):
+        assert group_size in (-1, 64, 128) and scales.is_contiguous() and kind == (zeros is not None)
+        codes = (words[:, None] >> torch.arange(0, 32, 4)[:, None] & 15).flatten(0, 1)
+        groups = codes.unflatten(0, (-1, len(codes) if group_size == -1 else group_size))
+        weight = (groups - 8) * scales[:, None] if zeros is None else groups * scales[:, None] + zeros[:, None]
+        return reference.linear(x, weight.flatten(0, 1).T)
+
+    kernels = SimpleNamespace(machete_prepack_B=prepack, machete_mm=multiply)
+    monkeypatch.setattr(gemm_peers, "_vllm_kernels", lambda: kernels)
+    monkeypatch.setattr(gemm_peers, "_machete_type", int)
+
+
+@pytest.mark.parametrize(
+    "options, peers, bits",
+    [
+        ("bf16 --fp16 --bias", "cublas", 16),
+        ("packed --escapes 1e-3 --bias", "cublas plain", 12),
+        ("int4", "machete", 4),
+        ("int4 --group-size 32 --fp16", "machete", 4),
+        ("int4-zeros --group-size row --bias", "machete", 4),
+        ("int4-zeros --group-size 64", "machete", 4),
+        ("fp4", "machete int4", 4),
+        ("fp4 --group-size 32 --fp16 --bias", "machete int4", 4),
+    ],
+)
+def test_every_format_and_its_peers_give_the_right_output(cpu_commands, machete, tmp_path, options, peers, bits):
+    figures = tmp_path / "gemm.json"
+    command = f"bench gemm --shapes 128x512 128x512:gated -m 3 --json {figures} --weights {options} --peers {peers}"
+    assert main(command.split()) == 0
+    for case in json.loads(figures.read_text())["cases"]:
+        assert case["ratios"] == dict.fromkeys(peers.split(), 1), case
+        assert bits < 8 * case["traffic"] / (128 * 512) < bits + 3
+
+
+@pytest.mark.parametrize("weights, group_size", [("int4", 128), ("int4-zeros", 32), ("fp4", 16), ("fp4", 32)])
+def test_four_bit_weights_are_the_normal_matrix_rounded(weights, group_size):
+    narrow = NarrowWeight(Shape(64, 256, weights=weights), Variant(group_size), cpu_pool(0.02))
+    values = narrow.quantized.values()
+    assert 0.05 < (values - narrow.plain).norm() / values.norm() < 0.13
+    torch.testing.assert_close(narrow.packed.unpack(), values.bfloat16())
+
+
+def test_packed_copies_are_disjoint_and_hold_the_escapes_asked_for():
+    inputs = GemmInputs(GemmCase(1, Shape(256, 1024, weights="packed"), Variant(escapes=1e-3)), Pool(1, "cpu", 1 << 20))
+    assert len({weight.data.data_ptr() for weight in inputs.weights}) == inputs.count >= 4
+    last = inputs.weights[-1]
+    assert not last.is_plain and torch.equal(last.unpack(), inputs.plain_weights[-1])
+    assert (last.unpack().abs() < 2**-21).float().mean() == pytest.approx(1e-3, rel=0.3)
+
+
+def test_a_seed_draws_the_same_sizes_in_every_format_and_all_variants():
+    int4, packed = (random_cases(200, 1, weights, Variant(), [], None) for weights in ("int4", "packed"))
+    assert [(case.m, *case.shape[:3]) for case in int4] == [(case.m, *case.shape[:3]) for case in packed]
+    assert int4 != random_cases(200, 2, "int4", Variant(), [], None)
+    for case in int4 + packed:
+        case.variant.check(case.shape)
+    both = {False, True}
+    assert [set(values) for values in zip(*(case.variant for case in int4), strict=True)] == [
+        {-1, 32, 64, 128}, {0}, both, both,
+    ]  # fmt: skip
+    assert {case.variant.escapes for case in packed} == {0, 1e-3}
+
+
+def test_random_cases_end_with_the_mean_and_the_worst(cpu_commands, capsys):
+    assert main(["bench", "gemm", "--random", "5", "--shapes", "64x128", "32x128:gated", "-m", "1", "200"]) == 0
+    assert "Against cublas, the geometric mean of 5 cases is 1.000. The worst:\n  1.000" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "options, message",
+    [
+        ("--group-size 64", "--group-size is for 4-bit weights, not bf16"),
+        ("--weights int4 --group-size 96", "must be 32, 64, a multiple of 128 or row"),
+        ("--weights fp4 --group-size 128", "must be 16 (NVFP4) or 32 (MXFP4)"),
+        ("--weights int4 --shapes 64x576", "64x576 int4: K must be a multiple of 32 and of the group size, 128"),
+        ("--weights int4 --escapes 1e-3", "--escapes is for packed weights"),
+        ("--weights packed --fp16", "--fp16 is for 16-bit and 4-bit weights"),
+        ("--peers machete", "--peers must be among cublas"),
+        ("qwen3-8b qwen3-8b-fp8", "each MODEL must be stored in the same format"),
+    ],
+)
+def test_options_that_do_not_suit_the_format_are_refused(capsys, options, message):
+    assert main(["bench", "gemm", *options.split()]) == 1
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "option, body, heads",
+    [
+        ("", "int4-zeros", ["bf16"]),
+        ("--weights bf16", "bf16", ["bf16"]),
+        ("--weights packed", "packed", ["bf16", "packed"]),
+    ],
+)
+def test_tune_takes_the_format_from_the_checkpoint_unless_told(cpu_commands, tmp_path, option, body, heads):
+    sizes = {"hidden_size": 64, "num_attention_heads": 1, "intermediate_size": 64, "vocab_size": 320}
+    awq = {"quant_method": "awq", "bits": 4, "group_size": 64}
+    (tmp_path / "config.json").write_text(json.dumps(sizes | {"quantization_config": awq}))
+    table = tmp_path / "table.json"
+    assert main(f"tune {tmp_path} -m 8 --candidates 1 {option} -o {table}".split()) == 0
+    keys = tuning.load_table(table).entries
+    assert {weights for n, _, _, weights in keys if n != 320} == {body}
+    assert [weights for n, _, _, weights in keys if n == 320] == heads
+
+
 def test_batch_invariant_runs_are_timed_and_titled_so(cpu_commands, monkeypatch, capsys):
     modes = set()
 
@@ -213,7 +332,10 @@ def test_dense_attention_runs_the_cases_that_it_can_express(cpu_commands, tmp_pa
     assert errors[:2] == [None, None] and "top-left" in errors[2] and "one length" in errors[3]
 
 
-@pytest.mark.parametrize("flag, weights", [("--fp8", "fp8"), ("--weights=fp8-block", "fp8-block")])
+@pytest.mark.parametrize(
+    "flag, weights",
+    [("--fp8", "fp8"), *((f"--weights={name}", name) for name in ("fp8-block", "packed", "int4", "int4-zeros", "fp4"))],
+)
 def test_tune_keys_its_table_by_format(cpu_commands, tmp_path, flag, weights):
     table = tmp_path / "table.json"
     assert main(f"tune --shapes 64x256 -m 8 --candidates 1 {flag} -o {table}".split()) == 0
@@ -315,7 +437,14 @@ def test_headers_give_the_same_shapes_as_the_config(tmp_path):
 
 @pytest.mark.gpu
 @pytest.mark.hopper
-@pytest.mark.parametrize("command", ["gemm --shapes 4096x4096 -m 16", "attention --cases 8x1/4096 --peers"])
+@pytest.mark.parametrize(
+    "command",
+    [
+        "gemm --shapes 4096x4096 -m 16",
+        *(f"gemm --shapes 28672x4096 -m 16 --weights {weights} --peers" for weights in ("packed", "int4")),
+        "attention --cases 8x1/4096 --peers",
+    ],
+)
 def test_measured_speeds_lie_under_the_measured_roofs(command, tmp_path):
     figures = tmp_path / "figures.json"
     assert main(f"bench {command} --json {figures}".split()) == 0

@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from fastbackend.bench.checkpoint import stored_format
 from fastbackend.bench.shapes import layer_shapes
 
 
@@ -98,3 +99,47 @@ def test_headers_show_an_output_gate_and_invent_no_mlp(tmp_path):
     assert [str(layer_shapes(save("gate_proj"))[name]) for name in ("qkv", "o")] == ["96x8", "8x32"]
     with pytest.raises(ValueError, match="one shape of gate_proj"):
         layer_shapes(save("experts.0.gate_proj"))
+
+
+def compressed(inputs=None, **weights):
+    group = {"weights": weights, "input_activations": inputs}
+    return {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}}
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        (None, ("bf16", None)),
+        ({"quant_method": "mxfp4"}, ("bf16", None)),
+        ({"quant_method": "fp8"}, ("fp8", None)),
+        ({"quant_method": "fp8", "weight_block_size": [128, 128]}, ("fp8-block", None)),
+        ({"quant_method": "awq", "bits": 4, "group_size": 64, "zero_point": True}, ("int4-zeros", 64)),
+        ({"quant_method": "gptq", "bits": 4, "group_size": -1, "sym": True}, ("int4", -1)),
+        ({"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": False}, ("int4-zeros", 32)),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, ("fp4", 16)),
+        (compressed(type="int", num_bits=4, group_size=128, symmetric=False), ("int4-zeros", 128)),
+        (compressed(type="int", num_bits=4, group_size=None, strategy="channel"), ("int4", -1)),
+        (compressed(type="float", num_bits=4, group_size=32), ("fp4", 32)),
+        (compressed({"num_bits": 8}, type="float", num_bits=8, strategy="block"), ("fp8-block", None)),
+    ],
+    ids=lambda value: str(value)[-24:],
+)
+def test_the_format_is_the_checkpoints(tmp_path, config, expected):
+    for settings in {"quantization_config": config}, {"text_config": {"quantization_config": config}}:
+        (tmp_path / "config.json").write_text(json.dumps(settings))
+        assert stored_format(str(tmp_path)) == expected
+
+
+def test_modelopt_may_keep_its_config_apart(tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "FP8"}}))
+    assert stored_format(str(tmp_path)).weights == "fp8"
+
+
+@pytest.mark.parametrize(
+    "config", [{"quant_method": "gptq", "bits": 8}, {"quant_method": "awq", "bits": 4, "group_size": "wide"}, "awq"]
+)
+def test_another_quantization_is_read_as_bf16_and_says_so(tmp_path, config):
+    (tmp_path / "config.json").write_text(json.dumps({"quantization_config": config}))
+    with pytest.warns(UserWarning, match="so it is read as bf16"):
+        assert stored_format(str(tmp_path)).weights == "bf16"

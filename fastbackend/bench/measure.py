@@ -19,6 +19,7 @@ class Contender(NamedTuple):
     gpu_plan: timing.Call | None = None  # work done once a step, outside the timed calls
     host_plan: timing.Call | None = None
     tolerance: float = TOLERANCE
+    expected: Callable[[], Tensor] | None = None  # if it is a yardstick that computes something else
 
 
 class Inputs(Protocol):
@@ -94,7 +95,8 @@ def measure(inputs: Inputs, makers: Mapping[str, Callable[[], Contender]]) -> di
     expected = inputs.expected()
     for name, contender in contenders.items():
         measurement = measurements[name]
-        measurement.us, measurement.error = times[name], mismatch(graphs[name].output, expected, contender.tolerance)
+        right = contender.expected() if contender.expected else expected
+        measurement.us, measurement.error = times[name], mismatch(graphs[name].output, right, contender.tolerance)
         measurement.host_us = timing.host_time(contender.call, inputs.count)
         if contender.host_plan:
             measurement.plan_us = timing.host_time(contender.host_plan, 1)

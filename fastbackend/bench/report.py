@@ -103,6 +103,16 @@ class Report:
             where = "every case" if len(failed) == len(self.results) > 1 else ", ".join(failed)
             console.print(f"{name} on {where}: {error}", markup=False, soft_wrap=True)
 
+    def print_worst(self, console: Console, count: int = 8) -> None:
+        """Over all groups."""
+        for peer in self.peers:
+            ratios = sorted((ratio, result.case) for result in self.results if (ratio := result.ratio(peer)))
+            if ratios:
+                mean = geometric_mean(ratio for ratio, _ in ratios)
+                console.print(f"Against {peer}, the geometric mean of {len(ratios)} cases is {mean:.3f}. The worst:")
+                for ratio, case in ratios[:count]:
+                    console.print(f"  {ratio:.3f}  {case}", markup=False, emoji=False)
+
     def write_json(self, path: Path) -> None:
         document = {
             "title": self.title,

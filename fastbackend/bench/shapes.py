@@ -6,7 +6,7 @@ from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
-from fastbackend.bench.layout import Layout, Qkv, Weight, read_config, read_headers
+from fastbackend.bench.layout import Qkv, Weight, read_config, read_headers
 from fastbackend.bench.models import resolve_model
 
 LM_HEAD = "lm_head"
@@ -32,27 +32,39 @@ class Shape(NamedTuple):
         return shape
 
     def __str__(self) -> str:
-        return f"{self.n}x{self.k}{':gated' if self.gated else ''}{f' {self.weights}' if self.fp8 else ''}"
+        return (
+            f"{self.n}x{self.k}{':gated' if self.gated else ''}{f' {self.weights}' if self.weights != 'bf16' else ''}"
+        )
 
     @property
     def fp8(self) -> bool:
-        return self.weights != "bf16"
+        return self.weights in ("fp8", "fp8-block")
+
+    @property
+    def four_bits(self) -> bool:
+        return self.weights in ("int4", "int4-zeros", "fp4")
+
+    @property
+    def narrow(self) -> bool:
+        """Whether the ops take the weight as a `PackedWeight`."""
+        return self.four_bits or self.weights == "packed"
 
     @property
     def outputs(self) -> int:
         return self.n // 2 if self.gated else self.n
 
 
-def _read_layout(model: str) -> Layout:
+def model_files(model: str) -> list[Path]:
+    """The model's config, or else its safetensors files."""
     path = Path(model).expanduser()
     if path.is_file():
-        return read_headers([path]) if path.suffix == ".safetensors" else read_config(path)
+        return [path]
     if not (path / "config.json").is_file() and (parts := sorted(path.glob("*.safetensors"))):
-        return read_headers(parts)
+        return parts
     folder = resolve_model(model).folder
     if folder is None:
         raise ValueError(f"MODEL: {model!r} is not on disk. For a model on the Hub, download and name its config.json")
-    return read_config(folder / "config.json")
+    return [folder / "config.json"]
 
 
 def layer_shapes(model: str, tp: int = 1) -> dict[str, Shape]:
@@ -60,7 +72,8 @@ def layer_shapes(model: str, tp: int = 1) -> dict[str, Shape]:
 
     A second shape under one name, as where layers differ in their heads, gets a number: `qkv`, `qkv_2`.
     """
-    layout = _read_layout(model)
+    paths = model_files(model)
+    layout = read_headers(paths) if paths[0].suffix == ".safetensors" else read_config(paths[0])
 
     def shard(what: str, count: int) -> int:
         if count % tp:

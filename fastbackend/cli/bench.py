@@ -2,6 +2,7 @@
 
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
@@ -10,7 +11,10 @@ import torch
 
 from fastbackend.bench.attention import GROUPS, attention_cases, bench_attention
 from fastbackend.bench.batch import TERM
-from fastbackend.bench.gemm import SHAPES, TOKENS, WEIGHT_STD, bench_gemm, gemm_cases
+from fastbackend.bench.gemm import GEMM_PEERS, bench_gemm, peers_for
+from fastbackend.bench.gemm_case import SHAPES, TOKENS, GemmCase, Variant, gemm_cases
+from fastbackend.bench.gemm_draws import random_cases
+from fastbackend.bench.gemm_inputs import WEIGHT_STD
 from fastbackend.bench.measure import OURS, Result
 from fastbackend.bench.peers import PEERS, installed_peers
 from fastbackend.bench.pool import Pool
@@ -18,6 +22,7 @@ from fastbackend.bench.report import Report
 from fastbackend.bench.roofs import measure_roofs
 from fastbackend.cli.common import (
     add_layer_arguments,
+    chosen_format,
     layers,
     output_file,
     positive,
@@ -30,7 +35,15 @@ from fastbackend.ops.invariance import set_batch_invariant
 from fastbackend.ops.tuning import user_table_path
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
-_GEMM_TITLES = {"bf16": "bf16 GEMM", "fp8": "FP8 GEMM", "fp8-block": "FP8 GEMM, scaled in blocks"}
+_GEMM_TITLES = {
+    "bf16": "bf16 GEMM",
+    "fp8": "FP8 GEMM",
+    "fp8-block": "FP8 GEMM, scaled in blocks",
+    "packed": "Packed bf16 GEMM",
+    "int4": "INT4 GEMM",
+    "int4-zeros": "INT4 GEMM with zero points",
+    "fp4": "FP4 GEMM",
+}
 _MOST_REQUESTS, _MOST_KEYS = 1 << 16, 1 << 28
 
 
@@ -45,9 +58,25 @@ def add_parser(subparsers: Any) -> None:
     )
     shared.add_argument("--batch-invariant", action="store_true", help="time our kernels in that mode")
 
-    gemm = kernels.add_parser("gemm", parents=[shared], help="linear and gated_linear against cuBLAS")
+    gemm = kernels.add_parser("gemm", parents=[shared], help="linear and gated_linear against cuBLAS and vLLM")
     gemm.description = "With no MODEL or --shapes, the layers of Llama-3.1-8B."
     add_layer_arguments(gemm, TOKENS)
+    gemm.add_argument(
+        "--escapes", type=_share, default=0, metavar="RATE",
+        help="move this share of packed weights out of their row's range, beside a normal matrix's own 1e-4",
+    )  # fmt: skip
+    gemm.add_argument("--fp16", action="store_true", help="in the place of bf16")
+    gemm.add_argument("--bias", action="store_true", help="add one, unless the shape is gated")
+    gemm.add_argument(
+        "--random", type=positive, metavar="COUNT",
+        help="draw this many cases from common models' layers, or from those named, in every variant that is not fixed",
+    )  # fmt: skip
+    gemm.add_argument("--seed", type=int, default=0, help="of --random (default: %(default)s)")
+    gemm.add_argument(
+        "--peers", nargs="*", choices=list(GEMM_PEERS),
+        help="plain and int4 are our own kernels on those weights. Default: all that suit the format, "
+        "but humming only if it is installed. It compiles its kernels on first use",
+    )  # fmt: skip
     gemm.set_defaults(run=_gemm)
 
     attention = kernels.add_parser("attention", parents=[shared], help="against FA3, cuDNN and FlashInfer")
@@ -67,6 +96,13 @@ def add_parser(subparsers: Any) -> None:
     attention.set_defaults(run=_attention)
 
 
+def _share(text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= float(text) <= 1:
+            return float(text)
+    raise ArgumentTypeError(f"must be a number from 0 to 1, got {text!r}")
+
+
 def _bounded_case(text: str) -> str:
     """Checked before the host lists every request and page."""
     terms = [
@@ -78,11 +114,34 @@ def _bounded_case(text: str) -> str:
     return text
 
 
+def _gemm_cases(args: Namespace) -> list[GemmCase]:
+    named = layers(args)
+    formats = [chosen_format(args, model) for model in args.models or [None]]
+    if len({weights for weights, _ in formats}) > 1:
+        raise ValueError("each MODEL must be stored in the same format, unless --weights names one")
+    weights, group_size = formats[0]
+    asked = Variant(group_size, args.escapes, args.fp16, args.bias)
+    # A quantized model's LM head has another peer.
+    chosen = dict.fromkeys(
+        (shape, asked._replace(group_size=variant.group_size))
+        for _, shape, variant in named
+        if shape.weights == weights
+    )
+    if args.random:
+        cases = random_cases(args.random, args.seed, weights, asked, [shape for shape, _ in chosen], args.m)
+    else:
+        cases = gemm_cases(chosen or [(shape._replace(weights=weights), asked) for shape in SHAPES], args.m)
+    for case in cases:
+        case.variant.check(case.shape)
+    return cases
+
+
 def _gemm(args: Namespace) -> None:
-    named = dict.fromkeys(shape for _, shape in layers(args)) or [s._replace(weights=args.weights) for s in SHAPES]
-    shapes = [shape for shape in named if shape.weights == args.weights]  # an FP8 model's LM head has another peer
-    title, mma_rate = _GEMM_TITLES[args.weights], 1 if args.weights == "bf16" else 2  # e4m3 goes twice as fast
-    _run(args, title, gemm_cases(shapes, args.m), bench_gemm, WEIGHT_STD, mma_rate)
+    cases = _gemm_cases(args)
+    shape = cases[0].shape
+    bench = partial(bench_gemm, peers=peers_for(shape.weights, args.peers))
+    mma_rate = 2 if shape.fp8 else 1  # e4m3 goes twice as fast
+    _run(args, _GEMM_TITLES[shape.weights], cases, bench, WEIGHT_STD, mma_rate, list_worst=bool(args.random))
 
 
 def _attention(args: Namespace) -> None:
@@ -101,6 +160,7 @@ def _run(
     bench: Callable[[Any, Pool], Result],
     std: float,
     mma_rate: int = 1,
+    list_worst: bool = False,
 ) -> None:
     if args.plot and args.plot.suffix not in _PLOT_SUFFIXES:
         raise ValueError(f"--plot must end in one of {', '.join(_PLOT_SUFFIXES)}, got {args.plot}")
@@ -129,13 +189,15 @@ def _run(
                     torch.cuda.empty_cache()
     finally:
         if report.results:
-            _publish(report, args)
+            _publish(report, args, list_worst)
     if failed := sum(bool(result.measurements[OURS].error) for result in report.results):
         raise RuntimeError(f"{failed} of {len(cases)} cases did not run or gave a wrong output")
 
 
-def _publish(report: Report, args: Namespace) -> None:
+def _publish(report: Report, args: Namespace, list_worst: bool) -> None:
     report.print(stdout())
+    if list_worst:
+        report.print_worst(stdout())
     if args.json:
         report.write_json(args.json)
     if args.plot:

@@ -6,22 +6,34 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Mapping, Sequence
 from itertools import combinations
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
+from fastbackend.bench.checkpoint import Format, stored_format
+from fastbackend.bench.gemm_case import WHOLE_ROW, Variant
 from fastbackend.bench.models import shape_names
 from fastbackend.bench.shapes import LM_HEAD, Shape, layer_shapes
 from fastbackend.ops.chips import HOPPER
 from fastbackend.ops.gemm_config import FORMATS
 
 
+class Layer(NamedTuple):
+    name: str
+    shape: Shape
+    variant: Variant
+
+
 def positive(text: str) -> int:
     if not text.isdecimal() or not 1 <= float(text) <= 1 << 30:
         raise ArgumentTypeError(f"must be a whole number of at least 1 and at most 2^30, got {text!r}")
     return int(text)
+
+
+def _group_size(text: str) -> int:
+    return WHOLE_ROW if text == "row" else positive(text)
 
 
 def json_object(text: str) -> dict[str, Any]:
@@ -59,22 +71,45 @@ def add_layer_arguments(parser: ArgumentParser, tokens: Sequence[int]) -> None:
     parser.add_argument("--shapes", nargs="+", default=[], metavar="NxK", help="weights: 4096x4096, 8192x2048:gated")
     formats = parser.add_mutually_exclusive_group()
     formats.add_argument(
-        "--weights", choices=FORMATS, default="bf16",
-        help="the format of all but the LM head: fp8 is scaled by row, fp8-block by 128 x 128 (default: %(default)s)",
+        "--weights", choices=FORMATS,
+        help="fp8 is scaled by row and fp8-block by 128 x 128; packed is lossless bf16; int4-zeros has zero points "
+        "(default: what MODEL's config says, or else bf16)",
     )  # fmt: skip
     formats.add_argument("--fp8", action="store_const", dest="weights", const="fp8", help="short for --weights fp8")
+    parser.add_argument(
+        "--group-size", type=_group_size, metavar="G",
+        help="of 4-bit weights: 32, 64, a multiple of 128 or row for INT4, and 16 (NVFP4) or 32 (MXFP4) for fp4 "
+        "(default: what MODEL's config says, or else 128 and 16)",
+    )  # fmt: skip
     parser.add_argument(
         "-m", "--m", type=positive, nargs="+", help=f"rows of x (default: {' '.join(map(str, tokens))})"
     )
 
 
-def layers(args: Namespace) -> list[tuple[str, Shape]]:
-    """The names and shapes of the weights that `add_layer_arguments` selects."""
+def chosen_format(args: Namespace, model: str | None) -> Format:
+    """What the arguments ask for, and where they do not say, what the model is stored in."""
+    stored = stored_format(model) if model and not args.weights else Format(args.weights or "bf16")
+    return stored._replace(group_size=args.group_size or stored.group_size)
+
+
+def layers(args: Namespace) -> list[Layer]:
+    """The weights that `add_layer_arguments` selects. `--shapes` are in the first model's format."""
     if args.tp and not args.models:
         raise ValueError("--tp needs a MODEL to shard")
-    found = [layer for model in args.models for tp in args.tp or [1] for layer in layer_shapes(model, tp).items()]
-    found += [(text, Shape.parse(text)) for text in args.shapes]
-    return [(name, shape if name == LM_HEAD else shape._replace(weights=args.weights)) for name, shape in found]
+    sources = [(model, layer_shapes(model, tp)) for model in args.models for tp in args.tp or [1]]
+    sources.append((next(iter(args.models), None), {text: Shape.parse(text) for text in args.shapes}))
+    found = []
+    for model, shapes in sources:
+        weights, group_size = chosen_format(args, model)
+        for name, shape in shapes.items():
+            # Checkpoints leave the LM head in 16 bits. The plugins pack it unless it is tied to the embedding.
+            if name == LM_HEAD:
+                found.append(Layer(name, shape, Variant()))
+            if name != LM_HEAD or weights == "packed":
+                found.append(Layer(name, shape._replace(weights=weights), Variant(group_size)))
+    for _, shape, variant in found:
+        variant.check(shape)
+    return found
 
 
 def require_gpu() -> str:

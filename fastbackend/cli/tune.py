@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from fastbackend.bench.gemm import WEIGHT_STD, GemmCase
+from fastbackend.bench.gemm_case import GemmCase
+from fastbackend.bench.gemm_inputs import WEIGHT_STD
 from fastbackend.bench.pool import Pool
 from fastbackend.cli.common import (
     add_layer_arguments,
@@ -20,9 +21,9 @@ from fastbackend.cli.common import (
     require_distinct,
     require_gpu,
 )
-from fastbackend.ops.gemm_config import FORMATS, Operands, candidates
+from fastbackend.ops.gemm_config import candidates
 from fastbackend.ops.tuning import merge_table, user_table_path
-from fastbackend.tune.tuner import TOKENS, Trial, ranges, tune_case, tuning_sizes
+from fastbackend.tune.tuner import TOKENS, Trial, operands_of, ranges, tune_case, tuning_sizes
 
 
 def add_parser(subparsers: Any) -> None:
@@ -40,7 +41,9 @@ def add_parser(subparsers: Any) -> None:
 
 
 def _tune(args: Namespace) -> None:
-    sizes = tuning_sizes(layers(args), args.m or TOKENS)
+    chosen = layers(args)
+    variants = {shape: variant for _, shape, variant in chosen}
+    sizes = tuning_sizes([(name, shape) for name, shape, _ in chosen], args.m or TOKENS)
     if not sizes:
         raise ValueError("name a MODEL or --shapes to tune")
     gpu = require_gpu()
@@ -57,10 +60,9 @@ def _tune(args: Namespace) -> None:
             for shape, tokens in sizes.items():
                 winners, gains = {}, []
                 for m in tokens:
-                    case = GemmCase(m, shape)
+                    case = GemmCase(m, shape, variants[shape])
                     progress.update(task, description=str(case), completed=len(measured), refresh=True)
-                    operands = Operands(FORMATS[shape.weights], shape.n, shape.k)
-                    configs = candidates(m, operands, sm_count)[: args.candidates]
+                    configs = candidates(m, operands_of(case, pool), sm_count)[: args.candidates]
                     winner, measured[case] = tune_case(case, configs, pool)
                     if winner:
                         winners[m] = winner.config

@@ -7,11 +7,12 @@ from functools import partial
 import torch
 
 from fastbackend.bench import timing
-from fastbackend.bench.gemm import GemmCase, GemmInputs
+from fastbackend.bench.gemm_case import GemmCase
+from fastbackend.bench.gemm_inputs import GemmInputs, narrow_weight
 from fastbackend.bench.measure import mismatch, one_line
 from fastbackend.bench.pool import Pool
 from fastbackend.bench.shapes import LM_HEAD, Shape
-from fastbackend.ops.gemm_config import GemmConfig
+from fastbackend.ops.gemm_config import FORMATS, GemmConfig, Operands
 from fastbackend.ops.linear import run_gemm
 from fastbackend.ops.scaled_linear import run_scaled_gemm
 from fastbackend.ops.tuning import Range
@@ -42,17 +43,24 @@ def tuning_sizes(layers: Iterable[tuple[str, Shape]], tokens: Sequence[int]) -> 
     return {shape: sorted(values) for shape, values in sizes.items() if values}
 
 
+def operands_of(case: GemmCase, pool: Pool) -> Operands:
+    if case.shape.narrow:
+        return narrow_weight(case.shape, case.variant, pool).packed.layout.operands(invariant=False)
+    return Operands(FORMATS[case.shape.weights], case.shape.n, case.shape.k)
+
+
 def tune_case(case: GemmCase, configs: Sequence[GemmConfig], pool: Pool) -> tuple[Trial | None, list[Trial]]:
     """The fastest config whose output is right, and a trial for each of `configs` in their order."""
     inputs = GemmInputs(case, pool, _RUN_US)
-    out = inputs.x.new_empty(case.m, case.shape.outputs, dtype=torch.bfloat16)
+    out = inputs.x.new_empty(case.m, case.shape.outputs, dtype=case.variant.dtype)
 
     def call(config: GemmConfig, index: int) -> None:
-        x, weight = inputs.x, inputs.weights[index]
+        x, bias, gate = inputs.x, inputs.bias, inputs.gated
         if inputs.scales:
-            run_scaled_gemm(x, weight, *inputs.scales, None, inputs.gated, True, True, out.dtype, None, out, config)
+            weight = inputs.plain_weights[index]
+            run_scaled_gemm(x, weight, *inputs.scales, bias, gate, True, True, out.dtype, None, out, config)
         else:
-            run_gemm(x, weight, None, inputs.gated, True, True, out, config)
+            run_gemm(x, inputs.weights[index], bias, gate, True, True, out, config)
 
     trials = {config: Trial(config) for config in configs}
     graphs = {}
