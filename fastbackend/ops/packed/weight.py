@@ -59,6 +59,8 @@ class PackedWeight:
 
 
 def _repack(weight: Tensor, out: PackedWeight) -> None:
+    if not isinstance(out, PackedWeight):
+        raise ValueError(f"out must come from pack_weight, got a {type(out).__name__}")
     if out.layout.kind not in (Kind.SIXTEEN_BITS, Kind.LOSSLESS) or out.shape != weight.shape:
         raise ValueError(f"out must come from pack_weight and have shape {list(weight.shape)}, got {list(out.shape)}")
     if out.is_plain:
