@@ -10,6 +10,7 @@ import fastbackend
 
 from .batches import Batch
 from .memory import E4M3
+from .narrow import Format, random_weight
 
 
 class Call:
@@ -49,6 +50,15 @@ def linear(device, m=16, n=256, k=256):
 
 def gated_linear(device):
     return Call(fastbackend.gated_linear, x=_random(device, 16, 256), weight=_random(device, 512, 256))
+
+
+def packed_linear(form, device, m=16, n=256, k=256):
+    call = linear(device, m, n, k)
+    return Call(call.op, call.writes, **call.arguments | {"weight": random_weight(device, n, k, form)[0]})
+
+
+def packed_gated_linear(form, device, m=16):
+    return Call(fastbackend.gated_linear, x=_random(device, m, 256), weight=random_weight(device, 512, 256, form)[0])
 
 
 def paged_attention(device, requests=((1, 40), (20, 150), (2, 2)), planned=False, **options):
@@ -142,6 +152,8 @@ def with_e4m3_cache(make, device):
 CALLS = {
     "linear": linear,
     "gated_linear": gated_linear,
+    "packed_linear": partial(packed_linear, Format("packed", "clustered")),
+    "packed_int4_gated_linear": partial(packed_gated_linear, Format("int4", 128)),
     "paged_attention": paged_attention,
     "planned_attention": partial(paged_attention, planned=True),
     "attention": attention,
@@ -165,12 +177,16 @@ GPU_CALLS = {
     **CALLS,
     "split_linear": partial(linear, m=4, n=128, k=8192),
     "large_linear": partial(linear, m=1024, n=2048),
+    "packed_large_linear": partial(packed_linear, Format("packed", "spread"), m=1024, n=2048, k=1024),
+    "packed_int4_split_linear": partial(packed_linear, Format("int4-zeros", 64), m=4, n=128, k=8192),
+    "packed_fp4_large_linear": partial(packed_linear, Format("fp4", 16), m=1024, n=2048, k=1024),
     "e4m3_large_linear": partial(scaled_linear, m=4096, n=2048),
     "e4m3_large_gated_to_blocks": partial(scaled_gated_linear, m=4096, n=2048, out_block=True),
     "split_attention": partial(paged_attention, requests=[(1, 5000), (2, 30)], planned=True, max_query_len=1),
     "prefill_attention": partial(paged_attention, requests=[(300, 2000)], planned=True, max_query_len=300),
 }
 _HOPPER_ONLY = (
+    *(name for name in GPU_CALLS if name.startswith("packed")),
     "e4m3_linear",
     "e4m3_gated_linear",
     "e4m3_large_linear",

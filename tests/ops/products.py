@@ -24,7 +24,7 @@ def _gated_product(activation, x, weight, bias):
     return activation(x @ weight[:half].T) * (x @ weight[half:].T)
 
 
-_FUNCTIONS = _product, partial(_gated_product, F.silu), partial(_gated_product, partial(F.gelu, approximate="tanh"))
+FUNCTIONS = _product, partial(_gated_product, F.silu), partial(_gated_product, partial(F.gelu, approximate="tanh"))
 
 
 class Product:
@@ -40,7 +40,7 @@ class Product:
         self.x = padded_copy(torch.randn(*rows, k, dtype=dtype, device=device), gap)
         self.weight = padded_copy(torch.randn(n * (1 + self.gated), k, dtype=dtype, device=device) * k**-0.5, gap)
         self.bias = padded_copy(torch.randn(n, dtype=dtype, device=device)) if kind == "bias" else None
-        self.expected = Expected.of(_FUNCTIONS[self.gate], self.x, self.weight, self.bias)
+        self.expected = Expected.of(FUNCTIONS[self.gate], self.x, self.weight, self.bias)
 
     def _choose(self, kind):
         self.gate = {"gated": 1, "gelu": 2}.get(kind, 0)
@@ -78,7 +78,7 @@ class ScaledProduct(Product):
         self.operands = x, weight, x_scale, weight_scale
         self.described = Operands(kind_of(x_scale, weight_scale), *weight.shape)
         self.bias = padded_copy(torch.randn(n, dtype=dtype, device=device)) if kind == "bias" else None
-        function = _FUNCTIONS[self.gate]
+        function = FUNCTIONS[self.gate]
         # Tensor cores sum e4m3 products with too few bits for fp16's standard, so bf16's is asked of both.
         plain = function(exact_x.bfloat16(), exact_weight.bfloat16(), self.bias).to(dtype)
         self.expected = Expected(function(exact_x, exact_weight, self.bias), plain)

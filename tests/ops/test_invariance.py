@@ -7,6 +7,7 @@ import fastbackend
 
 from .batches import Batch
 from .memory import E4M3
+from .narrow import ONE_OF_EACH, random_weight
 
 pytestmark = [pytest.mark.gpu, pytest.mark.hopper]
 
@@ -31,6 +32,14 @@ def test_linear_layers(invariant, op):
     x = torch.randn(ROW_COUNTS[-1], 14336, dtype=torch.bfloat16, device="cuda")
     weight = 0.02 * torch.randn(4096, 14336, dtype=torch.bfloat16, device="cuda")
     assert all_agree([op(x[:m], weight) for m in ROW_COUNTS]) == invariant
+
+
+@pytest.mark.parametrize("form", ONE_OF_EACH, ids=str)
+def test_packed_layers(invariant, form):
+    x = torch.randn(ROW_COUNTS[-1], 14336, dtype=torch.bfloat16, device="cuda")
+    weight, _ = random_weight("cuda", 2048, 14336, form)
+    for op in fastbackend.linear, fastbackend.gated_linear:
+        assert all_agree([op(x[:m], weight) for m in ROW_COUNTS]) == invariant
 
 
 def test_scaled_linear(invariant):

@@ -8,12 +8,14 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, globaltimer
 
+from fastbackend import PackedWeight
 from fastbackend.ops.gemm_config import NOTHING, GemmConfig
 from fastbackend.ops.linear import run_gemm
 
 from . import calls
 from .compare import Failures
 from .graphs import assert_every_run_gives
+from .narrow import ONE_OF_EACH
 
 pytestmark = pytest.mark.gpu
 
@@ -56,6 +58,8 @@ def test_every_tensor_is_waited_for(name):
     targets = dict(call.tensors)
     if plan := call.arguments.get("plan"):
         targets["plan.work"] = plan.work
+    if isinstance(weight := call.arguments.get("weight"), PackedWeight):
+        targets |= {"weight.data": weight.data, "weight.extra": weight.extra}
     failures = Failures()
     for argument, target in targets.items():
         failures.run(f"late {argument}", race, call, target)
@@ -92,3 +96,14 @@ def test_constant_weight_is_read_early():
     call.op = partial(call.op, constant_weight=True)
     with pytest.raises(AssertionError, match="runs differ"):
         race(call, call.tensors["weight"])
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("form", ONE_OF_EACH, ids=str)
+def test_a_constant_packed_weight_is_read_early_and_nothing_else_is(form):
+    call = calls.packed_linear(form, "cuda", n=2048, k=4096)
+    call.arguments["constant_weight"] = True
+    for argument in "x", "bias", "out":
+        race(call, call.tensors[argument])
+    with pytest.raises(AssertionError, match="runs differ"):
+        race(call, call.arguments["weight"].data)

@@ -11,15 +11,18 @@ import torch
 
 import fastbackend
 from fastbackend.ops.chips import HOPPER, max_head_size
+from fastbackend.ops.gemm_config import FORMATS
 from fastbackend.ops.linear import run_gemm
 
 from . import test_gemm, test_norm
 from .batches import LAYOUTS, LSE_SLACK, Batch, dense_attention
 from .compare import DTYPES, Expected, Failures
 from .memory import padded_copy
+from .narrow import FP4, INT4, LOSSLESS, NarrowProduct
 from .products import KINDS, Product
 from .test_cache import Step
 from .test_gemm_variants import legal_configs
+from .test_packed_variants import configs_of
 
 pytestmark = pytest.mark.usefixtures("poisoned_outputs")
 
@@ -151,7 +154,7 @@ def draw_linear(dice):
 
 
 def check_linear(device, constant_weight, out, config=None, **setup):
-    product = Product(device, **setup)
+    product = (NarrowProduct if "form" in setup else Product)(device, **setup)
     run = partial(test_gemm.run, product, constant_weight=constant_weight)
     if config:
         run = partial(
@@ -171,6 +174,17 @@ def gemm_configs():
 def draw_linear_with_any_config(dice):
     """A tuning table may give any sound config to any shape."""
     return draw_linear(dice) | {"config": dice.choice(gemm_configs())}
+
+
+def draw_packed_linear(dice):
+    case = draw_linear(dice) | {"form": dice.choice(dice.choice([LOSSLESS, INT4, FP4]))}
+    del case["dtype"]
+    return case
+
+
+def draw_packed_linear_with_any_config(dice):
+    case = draw_packed_linear(dice)
+    return case | {"config": dice.choice(configs_of(FORMATS[case["form"].weights], shallow=dice.random() < 0.5))}
 
 
 def draw_write_kv(dice, multiple=8):
@@ -222,6 +236,8 @@ OPS = {
     "attention": (draw_attention, check_attention, 150),
     "linear": (draw_linear, check_linear, 400),
     "linear_with_any_config": (draw_linear_with_any_config, check_linear, 300),
+    "packed_linear": (draw_packed_linear, check_linear, 150),
+    "packed_linear_with_any_config": (draw_packed_linear_with_any_config, check_linear, 150),
     "write_kv": (draw_write_kv, check_write_kv, 150),
     "rope_write_kv": (draw_rope_write_kv, check_rope_write_kv, 200),
     "norms": (draw_norms, check_norms, 200),
@@ -238,7 +254,7 @@ def run_case(op, device, seed):
         raise AssertionError(f"{error}\n  in {case}") from error
 
 
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", [pytest.param(op, marks=[pytest.mark.hopper] * ("packed" in op)) for op in OPS])
 def test_random_calls_match_the_reference(device, op):
     failures = Failures()
     for seed in range(CPU_CASES if device == "cpu" else OPS[op][2]):
