@@ -12,7 +12,7 @@ import torch
 from fastbackend.bench.attention import GROUPS, attention_cases, bench_attention
 from fastbackend.bench.batch import TERM
 from fastbackend.bench.gemm import GEMM_PEERS, bench_gemm, peers_for
-from fastbackend.bench.gemm_case import SHAPES, TOKENS, GemmCase, Variant, gemm_cases
+from fastbackend.bench.gemm_case import NARROW_TOKENS, SHAPES, TOKENS, GemmCase, Variant, gemm_cases
 from fastbackend.bench.gemm_draws import random_cases
 from fastbackend.bench.gemm_inputs import WEIGHT_STD
 from fastbackend.bench.measure import OURS, Result
@@ -59,7 +59,10 @@ def add_parser(subparsers: Any) -> None:
     shared.add_argument("--batch-invariant", action="store_true", help="time our kernels in that mode")
 
     gemm = kernels.add_parser("gemm", parents=[shared], help="linear and gated_linear against cuBLAS and vLLM")
-    gemm.description = "With no MODEL or --shapes, the layers of Llama-3.1-8B."
+    gemm.description = (
+        "With no MODEL or --shapes, the layers of Llama-3.1-8B. "
+        f"For packed and 4-bit weights, -m defaults to {' '.join(map(str, NARROW_TOKENS))}."
+    )
     add_layer_arguments(gemm, TOKENS)
     gemm.add_argument(
         "--escapes", type=_share, default=0, metavar="RATE",
