@@ -1,7 +1,8 @@
 """What lets vLLM build one rank's model in a lone process, with no weights, and where there is no GPU."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -64,6 +65,24 @@ def pretend_hopper() -> None:
     _pretend_default_passes()
     _pretend_cutlass()
     _pretend_experts_kernel()
+
+
+@contextmanager
+def marlin_anywhere() -> Iterator[None]:
+    """vLLM builds a 4-bit layer only if it has a kernel of its own for it. On a Hopper, Marlin takes nearly all."""
+    from vllm.model_executor.kernels import linear as kernels
+
+    marlins = {
+        "_POSSIBLE_KERNELS": kernels.MarlinLinearKernel,
+        "_POSSIBLE_MXFP4_KERNELS": kernels.MarlinMxFp4LinearKernel,
+        "_POSSIBLE_NVFP4_KERNELS": kernels.MarlinNvFp4LinearKernel,
+    }
+    with ExitStack() as stack:
+        for table, marlin in marlins.items():
+            stack.enter_context(replaced(kernels, table, {current_platform._enum: [marlin]}))
+            for question in {"is_supported", "can_implement"} & vars(marlin).keys():
+                stack.enter_context(replaced(marlin, question, staticmethod(lambda *_: (True, None))))
+        yield
 
 
 def _pretend_default_passes() -> None:

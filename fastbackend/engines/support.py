@@ -96,6 +96,16 @@ def e4m3_cache_objection(head_size: int) -> str | None:
     )
 
 
+def four_bit_objection(capability: tuple[int, int]) -> str | None:
+    return None if capability == HOPPER else "the 4-bit kernels need compute capability 9.0"
+
+
+def int4_linear_objection(input_size: int, group_size: int) -> str | None:
+    if group_size not in (32, 64, input_size) and group_size % 128:
+        return "the group size is not 32, 64, a multiple of 128 or a whole row"
+    return "the input size is not a multiple of 32" if input_size % 32 else None
+
+
 def norm_objection(hidden_size: int) -> str | None:
     return "the hidden size is not a multiple of 8 up to 16384" if hidden_size % 8 or hidden_size > 16384 else None
 

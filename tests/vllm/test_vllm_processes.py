@@ -3,6 +3,7 @@
 import pickle
 import sys
 
+import four_bit_formats
 import pytest
 import torch
 from fp8_formats import FORMATS, ROUNDING, SIZES, quantize_checkpoint
@@ -12,12 +13,15 @@ from vllm_platform import present_cpu_as_hopper
 TENSOR, PIPELINE = dict(tensor_parallel_size=2), dict(pipeline_parallel_size=2)
 SPLIT = "attention x2, linear x8, LM head x1, add+RMSNorm x5, RoPE+KV write x2, gate/up+SiLU x2. Left to stock: nothing"
 FP8_SPLIT = "gate/up+SiLU x2, RMSNorm+quantize x4. Left to stock: nothing"
-# The model, its FP8 format, how it is split, and what the first rank says. With fixed scales the layers that sum
+FOUR_BITS = {"AWQ": four_bit_formats.awq(32), "NVFP4": four_bit_formats.NVFP4}
+# The model, its format, how it is split, and what the first rank says. With fixed scales the layers that sum
 # across ranks are handed e4m3 by the kernel before, and with blocks by `quantize`.
 CASES = [
     ("llama", None, TENSOR, SPLIT),
     ("llama", "static", TENSOR, FP8_SPLIT),
     ("qwen3", "fp8 blocks", TENSOR, FP8_SPLIT),
+    ("llama", "AWQ", TENSOR, SPLIT.replace("linear", "INT4 linear")),
+    ("llama", "NVFP4", TENSOR, SPLIT.replace("linear", "FP4 linear")),
     ("llama", None, PIPELINE, "add+RMSNorm x2, RoPE+KV write x1, gate/up+SiLU x1. Left to stock: nothing"),
     ("gemma3_text", None, PIPELINE, "RoPE+KV write x1, gate/up+GELU x1. Left to stock: nothing"),
 ]
@@ -38,7 +42,10 @@ def run_rank(rank, folder):
     for config in configs:
         worker = WorkerWrapperBase(rpc_rank=rank)
         worker.init_worker([dict(vllm_config=config, rank=rank, store=f"file://{folder}/store")] * 2)
-        worker.load_model()
+        from fastbackend.doctor.vllm_stand_ins import marlin_anywhere
+
+        with marlin_anywhere():
+            worker.load_model()
 
         from vllm_engine import logits_of
 
@@ -51,14 +58,19 @@ def run_rank(rank, folder):
 def test_two_workers_agree_with_one_and_print_one_line(monkeypatch, tmp_path, capfd):
     from vllm_engine import assert_close, engine_config, logits_of, start
 
+    from fastbackend.doctor.vllm_stand_ins import marlin_anywhere
+
     monkeypatch.delenv("VLLM_ATTENTION_BACKEND")
     configs, alone = [], []
     for number, (model_type, format, split, _) in enumerate(CASES):
         folder = tmp_path / str(number)
         model = save_random_model(folder, model_type, **SIZES | dict(intermediate_size=512) if format else {})
-        if format:
+        if format in FOUR_BITS:
+            four_bit_formats.quantize_checkpoint(folder, model, FOUR_BITS[format])
+        elif format:
             quantize_checkpoint(folder, model, *FORMATS[format])
-        alone.append(logits_of(start(folder, attention_backend="CUSTOM")))
+        with marlin_anywhere():
+            alone.append(logits_of(start(folder, attention_backend="CUSTOM")))
         configs.append(engine_config(folder, attention_backend="CUSTOM", worker_cls="vllm_engine.Worker", **split))
     (tmp_path / "configs").write_bytes(pickle.dumps(configs))
     capfd.readouterr()
@@ -68,4 +80,4 @@ def test_two_workers_agree_with_one_and_print_one_line(monkeypatch, tmp_path, ca
     results = torch.load(tmp_path / "logits1")
     for (_, format, _, said), line, logits, wanted in zip(CASES, lines, results, alone, strict=True):
         assert said in line
-        assert_close(logits, wanted, torch.float16, format and ROUNDING)
+        assert_close(logits, wanted, torch.float16, ROUNDING if format in FORMATS else None)

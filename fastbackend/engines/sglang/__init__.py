@@ -1,6 +1,7 @@
 """The SGLang plugin. Every SGLang process calls `register`; the rest is imported only by an engine that chose us."""
 
 import logging
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,8 @@ OBJECTIONS = "_fastbackend_objections"
 
 # Called for each model, with any attention backend, after the weights and pools exist and before graphs are captured.
 _MODEL_HOOK = "sglang.srt.layers.attention.attention_registry:attn_backend_wrapper"
+_LOAD_HOOK = "sglang.srt.model_executor.model_runner:ModelRunner.load_model"
+_SCHEDULER = "sglang.srt.managers.scheduler"
 
 logger = logging.getLogger("fastbackend")
 
@@ -24,7 +27,12 @@ def register() -> None:
 
     register_attention_backend(NAME)(_make_backend)
     add_attention_backend_choices([NAME])
-    hooks = (_arguments_hook(), _resolve_arguments, HookType.AROUND), (_MODEL_HOOK, _take_model, HookType.AFTER)
+    hooks: list[tuple[str, Callable[..., Any], Any]] = [
+        (_arguments_hook(), _resolve_arguments, HookType.AROUND),
+        (_MODEL_HOOK, _take_model, HookType.AFTER),
+    ]
+    if _SCHEDULER in sys.modules:  # Finding this target imports most of SGLang, as a process that loads models has.
+        hooks.append((_LOAD_HOOK, _load_model, HookType.AROUND))
     for target, hook, kind in hooks:
         if not hook_objection(target):  # SGLang would log a traceback, also in an engine that did not choose us.
             HookRegistry.register(target.replace(":", "."), hook, kind)
@@ -58,6 +66,15 @@ def _make_backend(runner: Any) -> Any:
             )
         objections = dict.fromkeys(PARTS, objection)
     return make_backend(runner, objections)
+
+
+def _load_model(stock_load: Callable[[Any], None], runner: Any) -> None:
+    if (objections := getattr(runner.server_args, OBJECTIONS, None)) is None:
+        return stock_load(runner)
+    from fastbackend.engines.sglang.loading import claiming_four_bit_layers
+
+    with claiming_four_bit_layers(runner, objections["linear"]):
+        return stock_load(runner)
 
 
 def _take_model(backend: Any, runner: Any, *others: Any, **options: Any) -> None:

@@ -9,6 +9,7 @@ from sglang.srt.layers.vocab_parallel_embedding import ParallelLMHead, VocabPara
 from torch import Tensor, nn
 
 from fastbackend import linear
+from fastbackend.engines.four_bit.layers import FourBitMethod, verdict_of
 from fastbackend.engines.modules import weight_objection
 from fastbackend.engines.report import Report
 from fastbackend.engines.sglang.fp8 import fp8_objection, is_fp8, scheme_of, take_fp8
@@ -50,6 +51,8 @@ def take_linear_layers(
             if scheme_of(layer):
                 if report.decide(f"FP8 {kind}", reason or fp8_objection(layer, capability)):
                     take_fp8(layer)
+            elif verdict := verdict_of(layer):
+                verdict.count_in(report)
             elif report.decide(kind, reason or _layer_objection(layer)):
                 layer.quant_method = _REPLACEMENTS[type(layer.quant_method)]()
     # Gemma 3's head is torch's embedding layer, which has no method until it is given ours.
@@ -60,7 +63,7 @@ def take_linear_layers(
 
 
 def is_ours(layer: Any) -> bool:
-    return isinstance(layer.quant_method, LinearMethod) or is_fp8(layer)
+    return isinstance(layer.quant_method, LinearMethod | FourBitMethod) or is_fp8(layer)
 
 
 def _head_objection(processors: list[Any], settings: Any) -> str | None:

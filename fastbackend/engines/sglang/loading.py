@@ -3,7 +3,8 @@
 Each part is imported where it is guarded, so that a release which lacks one of its names loses that part alone.
 """
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 from weakref import WeakSet
 
@@ -17,6 +18,16 @@ from fastbackend.ops.chips import HOPPER
 
 # SGLang can build several backends for one model.
 _taken: WeakSet[Any] = WeakSet()
+
+
+@contextmanager
+def claiming_four_bit_layers(runner: Any, objection: str | None) -> Iterator[None]:
+    with ExitStack() as stack:
+        with guarded("linear", Report()):  # The start-up line will name the stock method that runs them.
+            from fastbackend.engines.sglang.four_bit import claiming
+
+            stack.enter_context(claiming(runner, _capability(runner), objection))
+        yield
 
 
 def make_backend(runner: Any, objections: dict[str, str | None]) -> Any:

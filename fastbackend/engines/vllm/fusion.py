@@ -27,6 +27,7 @@ from vllm.model_executor.layers.rotary_embedding import (
 
 from fastbackend import Quantized
 from fastbackend.engines.e4m3 import E4m3Linear
+from fastbackend.engines.four_bit.layers import FourBitMethod, verdict_of
 from fastbackend.engines.fusion import Attention, Engine, Heads, Norm, PlainProjection, Projection, Rope, fuse
 from fastbackend.engines.fusion.engine import mrope_rows
 from fastbackend.engines.fusion.probe import is_altered
@@ -91,7 +92,11 @@ def _layer_objection(layer: Any) -> str | None:
         return "the linear layer gathers or splits across ranks, or holds back its bias"
     if kernel := kernel_of(layer):
         return method_objection(layer, kernel)
-    return None if type(layer.quant_method) is LinearMethod else "the linear layer is stock"
+    if type(layer.quant_method) is LinearMethod or isinstance(layer.quant_method, FourBitMethod):
+        return None
+    if (verdict := verdict_of(layer)) and not verdict.objection:
+        return f"{type(layer.quant_method).__name__} does more than multiply"
+    return "the linear layer is stock"
 
 
 class _Vllm(Engine):
@@ -148,7 +153,9 @@ class _Vllm(Engine):
         fields = module, outputs, layer.return_bias, _layer_objection(layer) if layer is module else "LoRA"
         if kernel := kernel_of(layer):
             return _Fp8Projection(*fields, True, kernel, isinstance(layer, RowParallelLinear) and layer.tp_size > 1)
+        verdict = verdict_of(layer)
         weight_only = any(isinstance(found, MPLinearKernel) for found in kernels_in(layer))
+        weight_only |= verdict is not None and not verdict.objection
         unquantized = isinstance(layer.quant_method, UnquantizedLinearMethod)
         return PlainProjection(*fields, not weight_only and not unquantized)
 

@@ -15,6 +15,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 )
 
 from fastbackend import linear
+from fastbackend.engines.four_bit.layers import verdict_of
 from fastbackend.engines.modules import weight_objection
 from fastbackend.engines.report import Report
 from fastbackend.engines.vllm.fp8 import fp8_objection, kernel_of, selecting_fp8_kernel
@@ -68,6 +69,8 @@ def take(modules: list[nn.Module], config: VllmConfig, objection: str | None, re
         for layer in modules:
             if isinstance(layer, layer_class) and kernel_of(layer):
                 report.decide(f"FP8 {kind}", None)
+            elif isinstance(layer, layer_class) and (verdict := verdict_of(layer)):
+                verdict.count_in(report)
             elif isinstance(layer, layer_class) and report.decide(kind, objection or _layer_objection(layer, config)):
                 layer.quant_method = _REPLACEMENTS[type(layer.quant_method)]()
 

@@ -43,7 +43,8 @@ def attach(worker: Any) -> None:
     set_batch_invariant(envs.VLLM_BATCH_INVARIANT)
     if isinstance(config.additional_config, dict):
         # vLLM hashes this into the key of its compile cache, which knows nothing of plugins.
-        config.additional_config = config.additional_config | {"fastbackend": f"{source_digest()} {objections}"}
+        key = f"{source_digest()} {objections} {objections['linear'] or objection_of(_four_bit_objection, config)}"
+        config.additional_config = config.additional_config | {"fastbackend": key}
     worker.load_model = partial(_load_model, worker, objections, worker.load_model)
 
 
@@ -66,6 +67,11 @@ def _load_model(
             with guarded(name, report):
                 parts[name] = import_module(_module_name(name))
                 building.enter_context(parts[name].building(config, objections[name]))
+        if not hook_objection(_module_name("linear")):
+            with guarded("4-bit weights", report):
+                from fastbackend.engines.vllm.four_bit import claiming
+
+                building.enter_context(claiming(config, objections["linear"]))
         stock_load(*args, **kwargs)
 
     # Nothing is traced before the first forward pass. A draft model may share layers with its target.
@@ -104,6 +110,12 @@ def _objections(config: VllmConfig) -> Objections:
 def _part_objection(part: str, config: VllmConfig) -> str | None:
     module = import_module(_module_name(part))
     return module.release_objection() if part == "attention" else module.objection(config)
+
+
+def _four_bit_objection(config: VllmConfig) -> str | None:
+    from fastbackend.engines.vllm.four_bit import engine_objection
+
+    return engine_objection(config)
 
 
 def capability() -> Any:

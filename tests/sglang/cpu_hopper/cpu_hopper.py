@@ -38,6 +38,7 @@ def register():
     HookRegistry.register("fastbackend.engines.sglang.loading.take_model", take_as_on_cuda, HookType.AROUND)
     HookRegistry.register("sglang.srt.distributed.parallel_state.GroupCoordinator.__init__", only_gloo, HookType.AROUND)
     HookRegistry.register(f"{_ALLOCATOR}.__init__", allocate_with_triton, HookType.AFTER)
+    offer_marlin()
     pin_nothing()
     count_reference_ops()
     trace_replays()
@@ -59,6 +60,15 @@ def load_as_on_hopper(stock_load, runner):
     utils.scaled_fp8_quant = lambda weight, scale: ((weight / scale).to(torch.float8_e4m3fn), scale)
     with patch.object(torch.cuda, "get_device_capability", lambda *_: (9, 0)):
         return stock_load(runner)
+
+
+def offer_marlin():
+    """Whether Marlin could run a 4-bit checkpoint decides which method SGLang gives its layers."""
+    from sglang.srt.layers.quantization import marlin_utils
+    from sglang.srt.layers.quantization.awq import awq
+
+    marlin_utils._is_cuda = awq._is_cuda = True
+    marlin_utils.get_device_capability = lambda *_: (9, 0)
 
 
 def take_as_on_cuda(stock_take, runner, *arguments):

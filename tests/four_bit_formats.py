@@ -1,0 +1,1 @@
+../e2e/four_bit_formats.py
