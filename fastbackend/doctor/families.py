@@ -9,10 +9,13 @@ import torch
 from torch import Tensor
 
 from fastbackend import (
+    PackedWeight,
     add_rms_norm,
     attention,
     gated_linear,
     linear,
+    pack_fp4,
+    pack_int4,
     paged_attention,
     quantize,
     quantized_rms_norm,
@@ -40,6 +43,9 @@ class Rig:
     def shuffled(self, count: int, dtype: torch.dtype = torch.int64) -> Tensor:
         return torch.randperm(count, generator=self._generator, dtype=dtype).to(self.device)
 
+    def uint8(self, low: int, high: int, *shape: int) -> Tensor:
+        return torch.randint(low, high, shape, generator=self._generator, dtype=torch.uint8).to(self.device)
+
     def int32(self, values: Sequence[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=self.device)
 
@@ -66,6 +72,27 @@ def _scaled_linear(rig: Rig) -> Results:
         for source, (values, scale) in ("quantize", quantize(x, block=block)), ("norm", normalized):
             out = scaled_linear(values, weight, scale, k**-0.5, out_dtype=rig.dtype)
             yield f"M={m} N={n} K={k}, after {source}", out
+
+
+def _four_bit_linear(pack: Callable[[Rig, Tensor], Iterator[tuple[str, PackedWeight]]], rig: Rig) -> Results:
+    for m, n, k in (8, 256, 4096), (300, 528, 384):
+        x = rig.normal(m, k)
+        for form, weight in pack(rig, rig.uint8(0, 16, n, k)):
+            yield f"M={m} N={n} K={k}, {form}", linear(x, weight, rig.normal(n), constant_weight=True)
+            yield f"M={m} N={n} K={k}, {form}, gated", gated_linear(x, weight)
+
+
+def _int4_weights(rig: Rig, codes: Tensor) -> Iterator[tuple[str, PackedWeight]]:
+    n, k = codes.shape
+    yield "groups of 128", pack_int4(codes, rig.normal(n, k // 128, std=k**-0.5 / 4))
+    zeros = rig.uint8(0, 16, n, k // 32)
+    yield "groups of 32 with zero points", pack_int4(codes, rig.normal(n, k // 32, std=k**-0.5 / 6), zeros)
+
+
+def _fp4_weights(rig: Rig, codes: Tensor) -> Iterator[tuple[str, PackedWeight]]:
+    n, k = codes.shape
+    yield "MXFP4", pack_fp4(codes, rig.uint8(119, 123, n, k // 32), dtype=rig.dtype)
+    yield "NVFP4", pack_fp4(codes, rig.normal(n, k // 16, std=64).abs().to(_E4M3), k**-0.5 / 192, dtype=rig.dtype)
 
 
 def _paged_attention(
@@ -137,6 +164,8 @@ FAMILIES: dict[str, Family] = {
     "attention-options": _attention_options,
     "fp8-linear": _scaled_linear,
     "fp8-cache": _e4m3_cache,
+    "int4-linear": partial(_four_bit_linear, _int4_weights),
+    "fp4-linear": partial(_four_bit_linear, _fp4_weights),
 }
-TUNED = ("linear-decode", "linear-prefill", "linear-gated", "fp8-linear")  # they read the tuning table
-HOPPER_ONLY = ("fp8-linear", "fp8-cache")
+TUNED = tuple(name for name in FAMILIES if "linear" in name)  # they read the tuning table
+HOPPER_ONLY = ("fp8-linear", "fp8-cache", "int4-linear", "fp4-linear")

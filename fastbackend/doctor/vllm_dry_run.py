@@ -7,6 +7,7 @@ import json
 import logging
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.worker.worker_base import WorkerBase
 
-from fastbackend.doctor.vllm_stand_ins import add_lora, pretend_first_rank, pretend_hopper
+from fastbackend.doctor.vllm_stand_ins import add_lora, marlin_anywhere, pretend_first_rank, pretend_hopper
 
 _META = torch.device("meta")
 
@@ -73,7 +74,8 @@ def _main(store: str, settings: str, *flags: str) -> None:
     if config.speculative_config and config.speculative_config.draft_model_config is not config.model_config:
         logger.info("fastbackend did not build the drafter")
     try:
-        _Worker(config, 0, 0, f"file://{store}").load_model()
+        with nullcontext() if current_platform.is_cuda() else marlin_anywhere():
+            _Worker(config, 0, 0, f"file://{store}").load_model()
     except Exception as error:
         if current_platform.is_cuda() or not config.model_config.quantization:
             raise

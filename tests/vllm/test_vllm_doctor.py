@@ -36,6 +36,13 @@ def test_says_what_serving_says_of_an_fp8_model(doctor, checkpoint, log_lines):
     assert [doctor(folder, "--engine-args", json.dumps(settings))] == log_lines
 
 
+def test_knows_a_four_bit_shape(doctor):
+    assert doctor("llama-3.1-8b-int4", "--hf-overrides", '{"num_hidden_layers": 2}') == (
+        "fastbackend took: attention x2, INT4 linear x8, LM head x1, add+RMSNorm x5, RoPE+KV write x2, "
+        "gate/up+SiLU x2. Left to stock: nothing."
+    )
+
+
 def test_takes_the_flags_of_the_engine_and_counts_experts(doctor, checkpoint):
     folder = checkpoint("qwen3_moe", **EXPERTS, num_hidden_layers=4, head_dim=20, num_key_value_heads=4)
     line = doctor(folder, "-tp", 4, "--pipeline-parallel-size", 2, "--enable-lora", "--kv-cache-dtype", "fp8_e5m2")
