@@ -4,10 +4,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+import four_bit_formats as four_bits
 import scenarios
+import torch
 from checkpoints import write_checkpoint
 from environment import ENGINE, SMOLLM2
 from feature_checkpoints import DRAFT_TOKENS, write_draft_model, write_eagle3, write_twice, write_vision_language
+from four_bit_checkpoints import write_four_bit, write_four_bit_with_adapter
 from fp8_checkpoints import write_fp8
 from lora_adapter import write_adapter
 
@@ -31,6 +34,7 @@ class Case(NamedTuple):
     leaves: tuple = ()
     all_ours: bool = True  # no stock GEMM or attention may run
     fp8: bool = False
+    weights: str | None = None  # in the name of a kernel that must run
     factor: float = 1.5  # our error against that of Transformers at the same precision
 
 
@@ -43,7 +47,13 @@ def _fp8(write, **settings):
     return Case(write, **{"takes": (*_FUSED, "FP8 linear", "RMSNorm+quantize"), "fp8": True, "factor": 2.0} | settings)
 
 
+def _four_bit(kind, write, **settings):
+    defaults = {"takes": (*_FUSED, f"{kind} linear"), "weights": kind.capitalize(), "scenarios": _SHORT}
+    return Case(write, **defaults | settings)
+
+
 _EAGER = {"enforce_eager": True}
+_UNCOMPILED = _EAGER if ENGINE == "vllm" else {}
 _SHORT = scenarios.prefill, scenarios.decode
 _SHARING = {
     "arguments": scenarios.WIDE_BATCHES,
@@ -107,6 +117,25 @@ _CASES = {
     "fp8_per_block": _fp8(_random("qwen3"), arguments={"quantization": "fp8_per_block"}),
     "reload": Case(partial(write_twice, _random("qwen3")), **_SLEEPING),
     "fp8-reload": _fp8(partial(write_twice, partial(write_fp8, "channels", "llama-small")), **_SLEEPING),
+    # SmolLM2's hidden size holds groups of up to 64. Its 30 layers take long to compile.
+    "awq": _four_bit(
+        "INT4", partial(write_four_bit, four_bits.awq(64), None, dtype=torch.float16), arguments=_UNCOMPILED
+    ),
+    "gptq-lora": _four_bit(
+        "INT4",
+        partial(write_four_bit_with_adapter, four_bits.gptq(32)),
+        arguments=_EAGER,
+        takes=("attention", "INT4 linear", "RoPE+KV write"),
+    ),
+    "nvfp4": _four_bit("FP4", partial(write_four_bit, four_bits.NVFP4, None), arguments=_UNCOMPILED),
+    "mxfp4": _four_bit("FP4", partial(write_four_bit, four_bits.MXFP4, None), arguments=_EAGER),
+    # A shape that Machete takes.
+    "w4a16": _four_bit("INT4", partial(write_four_bit, four_bits.w4a16(128), "llama-small")),
+    "w4a16-reload": _four_bit(
+        "INT4",
+        partial(write_twice, partial(write_four_bit, four_bits.w4a16(128, symmetric=False), "qwen3")),
+        **_SLEEPING,
+    ),
     "tp2": Case(_random("llama-small"), **_TWO_RANKS, takes=_BUT_NORMS),
     "fp8-tp2": _fp8(partial(write_fp8, "channels", "qwen3"), **_TWO_RANKS, takes=(*_BUT_NORMS, "FP8 linear")),
     **{name: Case(_random(name), **_SHARING) for name in ("llama", "qwen3")},
@@ -122,6 +151,7 @@ _CASES = {
 # SGLang ignores Mistral's window, so that stock itself would fail there.
 _IN_SGLANG = (
     *("smollm2", "fp8-online", "fp8-tensors", "fp8-static", "fp8-channels", "fp8-blocks"),
+    *("awq", "nvfp4", "w4a16"),
     *("llama", "qwen2.5", "qwen3", "gemma2", "gemma3"),
 )
 CASES = _CASES if ENGINE == "vllm" else {name: _CASES[name] for name in _IN_SGLANG}

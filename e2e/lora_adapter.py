@@ -12,11 +12,11 @@ STRENGTH = 0.15
 
 
 @torch.no_grad()
-def write_adapter(folder):
+def write_adapter(folder, source=SMOLLM2):
     """Returns the engine's arguments, and where the merged model is."""
     from transformers import AutoModelForCausalLM
 
-    model = AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     generator, tensors, targets = torch.Generator().manual_seed(0), {}, set()
     for name, layer in model.named_modules():
         if name.endswith("_proj"):

@@ -25,7 +25,7 @@ from fastbackend.compare.trace import graph_replays
 SCORED = [(name, scenario) for name, case in CASES.items() for scenario in case.scenarios if scenario is not embed]
 # The others are about a feature, not about rounding.
 _WITH_STOCK = ("smollm2", "ngram", "invariant", "lora", "fp8-online", "fp8-tensors", "fp8-static", "fp8-channels")
-_WITH_STOCK += ("fp8-blocks", *CONFIGS)
+_WITH_STOCK += ("fp8-blocks", "w4a16", *CONFIGS)
 
 
 def assert_within(factor, mine, theirs, whose, sound):

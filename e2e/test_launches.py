@@ -12,7 +12,7 @@ from scenarios import decode
 from fastbackend.compare.engine import OURS, STOCK
 from fastbackend.compare.trace import graph_replays
 
-_ALSO_EIGHT_LAUNCHES = ["qwen3", "gemma3", *(["phi3", "fp8-static"] if ENGINE == "vllm" else [])]
+_ALSO_EIGHT_LAUNCHES = ["qwen3", "gemma3", "w4a16", *(["phi3", "fp8-static"] if ENGINE == "vllm" else [])]
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -22,6 +22,7 @@ def test_runs_on_our_kernels(engines, case):
         if CASES[case].all_ours:
             assert_runs_on_our_kernels(kernels)
         assert ours(kernels, "attention_kernel") and ours(kernels, "gemm_kernel")
+        assert not CASES[case].weights or ours(kernels, CASES[case].weights)
 
 
 @pytest.mark.parametrize("case", CASES)
