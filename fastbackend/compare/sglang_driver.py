@@ -28,7 +28,8 @@ class _ProbedEngine(Engine):
 class SglangDriver(Driver):
     def __init__(self, arguments: dict[str, Any]) -> None:
         options = {"log_level": "info"} | arguments
-        self._engine = _ProbedEngine(model_path=options.pop("model"), **options)
+        self.model = options.pop("model")
+        self._engine = _ProbedEngine(model_path=self.model, **options)
         self._tokenizer = self._engine.tokenizer_manager.tokenizer
         self._vocabulary_size = self._engine.tokenizer_manager.model_config.vocab_size
 
@@ -52,6 +53,11 @@ class SglangDriver(Driver):
             logprobs |= _rows(meta, "output", tokens, len(prompt))
             scored.append(Scored(tokens, len(prompt), meta["cached_tokens"], logprobs))
         return scored
+
+    def update_weights(self, folder: str) -> tuple[bool, str]:
+        """Whether the engine took this checkpoint in place of its own, and what it says."""
+        succeeded, message, *_ = self._engine.update_weights_from_disk(folder, load_format="auto")
+        return succeeded, message
 
     def _time(self, prompts: list[list[int]], new_tokens: list[int]) -> tuple[Run, list[int]]:
         self._probe("probe_steps")

@@ -10,7 +10,7 @@ import torch
 from fastbackend import __version__
 from fastbackend.bench.measure import one_line
 from fastbackend.doctor.finding import Finding
-from fastbackend.engines.parts import DISABLE, disabled_parts
+from fastbackend.engines.parts import DISABLE, PACK, disabled_parts, packs_weights
 from fastbackend.engines.support import (
     ENGINE_NAMES,
     EXPERIMENTAL_SM100,
@@ -38,6 +38,7 @@ def _check_tuning() -> None:
 # Each reads its variable as serving does, and raises if the value is bad.
 VARIABLES: dict[str, Callable[[], object]] = {
     DISABLE: disabled_parts,
+    PACK: packs_weights,
     EXPERIMENTAL_SM100: experimental_sm100,
     "FASTBACKEND_TUNING": _check_tuning,
 }

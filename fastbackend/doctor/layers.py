@@ -24,7 +24,9 @@ from fastbackend.doctor.installation import capability
 from fastbackend.engines.support import head_size_objection, linear_objection, norm_objection, rope_objection
 from fastbackend.ops.chips import HOPPER
 
-_START_UP_LINE = re.compile(r"fastbackend took: (.*)\. Left to stock: (.*)\.\n")
+_START_UP_LINE = re.compile(
+    r"fastbackend took: (.*)\. Left to stock: (.*?)\.(?: (Weights: .*|FASTBACKEND_PACK=1 .*)\.)?\n"
+)
 _TIMEOUT = 300
 
 
@@ -54,9 +56,11 @@ def layers_in_vllm(model: Model, settings: Mapping[str, Any], flags: Sequence[st
     except ChildError as error:
         yield Finding("ERROR", "unknown", f"vLLM {error}")
         return
-    taken, left = _START_UP_LINE.findall(log)[0]
+    taken, left, weights = _START_UP_LINE.findall(log)[0]
     yield Finding("ERROR" if taken == "nothing" else "ok", "taken", taken)
     yield Finding("ok" if left == "nothing" else "warning", "left to stock", left)
+    if weights:
+        yield Finding("ok", "weights", weights.removeprefix("Weights: "))
     if "fastbackend did not build the drafter" in log:
         yield Finding("warning", "not checked", "the drafter, whose layers the engine's start-up line also counts")
 

@@ -1,9 +1,10 @@
-"""The parts of a model that fastbackend can take over, and the setting that turns them off."""
+"""The parts of a model that fastbackend can take over, and the settings that turn them off or pack weights."""
 
 import os
 
 PARTS = ("attention", "linear", "fusion")
 DISABLE = "FASTBACKEND_DISABLE"
+PACK = "FASTBACKEND_PACK"
 
 
 def disabled_parts() -> list[str]:
@@ -12,3 +13,10 @@ def disabled_parts() -> list[str]:
     if unknown := sorted(named.difference(PARTS)):
         raise ValueError(f"{DISABLE} has no part {', '.join(unknown)}: list any of {', '.join(PARTS)}, with commas")
     return [part for part in PARTS if part in named]
+
+
+def packs_weights() -> bool:
+    value = os.environ.get(PACK, "")
+    if value not in ("", "0", "1"):
+        raise ValueError(f"{PACK} must be 0, 1 or empty, got {value!r}")
+    return value == "1"

@@ -10,6 +10,7 @@ class Report:
     def __init__(self) -> None:
         self._taken: Counter[str] = Counter()
         self._left: dict[str, Counter[str]] = {}
+        self._notes: list[str] = []
 
     def decide(self, kind: str, objection: str | None) -> bool:
         """Count one layer of this kind, and return whether it is taken."""
@@ -18,6 +19,9 @@ class Report:
         else:
             self._left.setdefault(objection, Counter())[kind] += 1
         return objection is None
+
+    def note(self, sentence: str) -> None:
+        self._notes.append(f" {sentence}.")
 
     def count_unserved(self, modules: Iterable[nn.Module], kinds: Mapping[str, Iterable[str]]) -> None:
         """Count the layers that no part looks at. `kinds` has the names of each kind's classes or base classes.
@@ -34,7 +38,8 @@ class Report:
 
     def __str__(self) -> str:
         left = "; ".join(f"{_tally(layers)} ({objection})" for objection, layers in self._left.items())
-        return f"fastbackend took: {_tally(self._taken) or 'nothing'}. Left to stock: {left or 'nothing'}."
+        line = f"fastbackend took: {_tally(self._taken) or 'nothing'}. Left to stock: {left or 'nothing'}."
+        return line + "".join(self._notes)
 
 
 def _tally(layers: Counter[str]) -> str:

@@ -80,6 +80,10 @@ def invariance_objection(capability: tuple[int, int]) -> str | None:
     return None if capability == HOPPER else "batch invariance needs compute capability 9.0"
 
 
+def packing_objection(capability: tuple[int, int]) -> str | None:
+    return None if capability == HOPPER else "packed weights need compute capability 9.0"
+
+
 def e4m3_objection(capability: tuple[int, int]) -> str | None:
     return None if capability == HOPPER else "the FP8 kernels need compute capability 9.0"
 

@@ -28,6 +28,7 @@ def vllm_process(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path_factory.mktemp("vllm-cache")))
     monkeypatch.setenv("VLLM_ATTENTION_BACKEND", "FASTBACKEND")
     monkeypatch.delenv("FASTBACKEND_DISABLE", raising=False)
+    monkeypatch.delenv("FASTBACKEND_PACK", raising=False)
     monkeypatch.delenv("FASTBACKEND_EXPERIMENTAL_SM100", raising=False)
     # A fresh interpreter for each architecture would take most of the suite's time.
     monkeypatch.setattr(registry, "_run_in_subprocess", lambda inspect: inspect())

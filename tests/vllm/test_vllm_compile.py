@@ -13,14 +13,14 @@ from vllm.compilation.counter import compilation_counter
 from vllm_engine import assert_matches_transformers, start
 
 
-def start_compiled(model, **compilation):
+def start_compiled(model, dtype="float16", **compilation):
     torch._dynamo.reset()
     # vLLM imports these passes only beside a GPU.
     passes = dict(fuse_rope_kvcache_cat_mla=False, fuse_norm_quant=False, fuse_act_quant=False)
     options = dict(
         mode=3, backend="inductor", cudagraph_mode="NONE", compile_sizes=[], pass_config=passes, **compilation
     )
-    return start(model, enforce_eager=False, compilation_config=options)
+    return start(model, dtype=dtype, enforce_eager=False, compilation_config=options)
 
 
 def assert_only_the_first_piece_computes():

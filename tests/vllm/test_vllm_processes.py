@@ -18,6 +18,8 @@ FOUR_BITS = {"AWQ": four_bit_formats.awq(32), "NVFP4": four_bit_formats.NVFP4}
 # across ranks are handed e4m3 by the kernel before, and with blocks by `quantize`.
 CASES = [
     ("llama", None, TENSOR, SPLIT),
+    # Half of a down projection is too narrow to shrink.
+    ("llama", None, TENSOR | dict(dtype="bfloat16"), "Left to stock: nothing. Weights: packed x7,"),
     ("llama", "static", TENSOR, FP8_SPLIT),
     ("qwen3", "fp8 blocks", TENSOR, FP8_SPLIT),
     ("llama", "AWQ", TENSOR, SPLIT.replace("linear", "INT4 linear")),
@@ -70,14 +72,17 @@ def test_two_workers_agree_with_one_and_print_one_line(monkeypatch, tmp_path, ca
         elif format:
             quantize_checkpoint(folder, model, *FORMATS[format])
         with marlin_anywhere():
-            alone.append(logits_of(start(folder, attention_backend="CUSTOM")))
+            alone.append(logits_of(start(folder, attention_backend="CUSTOM", dtype=split.get("dtype", "float16"))))
         configs.append(engine_config(folder, attention_backend="CUSTOM", worker_cls="vllm_engine.Worker", **split))
     (tmp_path / "configs").write_bytes(pickle.dumps(configs))
     capfd.readouterr()
+    monkeypatch.setenv("FASTBACKEND_PACK", "1")  # Only the model in bf16 can be packed.
     torch.multiprocessing.spawn(run_rank, (tmp_path,), nprocs=2)
 
     lines = [line for line in "".join(capfd.readouterr()).splitlines() if "fastbackend took" in line]
     results = torch.load(tmp_path / "logits1")
-    for (_, format, _, said), line, logits, wanted in zip(CASES, lines, results, alone, strict=True):
+    for (_, format, split, said), line, logits, wanted in zip(CASES, lines, results, alone, strict=True):
         assert said in line
-        assert_close(logits, wanted, torch.float16, ROUNDING if format in FORMATS else None)
+        assert_close(
+            logits, wanted, getattr(torch, split.get("dtype", "float16")), ROUNDING if format in FORMATS else None
+        )

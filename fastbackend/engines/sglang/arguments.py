@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from fastbackend.engines.hooks import hook_objection
-from fastbackend.engines.parts import DISABLE, PARTS, disabled_parts
+from fastbackend.engines.parts import DISABLE, PARTS, disabled_parts, packs_weights
 from fastbackend.engines.sglang import NAME, OBJECTIONS
 from fastbackend.engines.sglang.refusals import refuse, refuse_settings
 from fastbackend.engines.sglang.versions import ATTENTION_HOOKS, SETTINGS, resolved
@@ -49,6 +49,7 @@ def resolve(arguments: Any, stock_resolve: Callable[[Any], None]) -> None:
 
 def _objections(arguments: Any) -> dict[str, str | None]:
     disabled = disabled_parts()
+    packs_weights()  # A typing error is reported here, before the schedulers start.
     # A setting that has another name now could be on without our knowing.
     if missing := [field for field in SETTINGS if not hasattr(arguments, field)]:
         return dict.fromkeys(PARTS, f"fastbackend cannot attach to this release: it has no argument {missing[0]}")

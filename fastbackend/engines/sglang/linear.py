@@ -10,7 +10,9 @@ from torch import Tensor, nn
 
 from fastbackend import linear
 from fastbackend.engines.four_bit.layers import FourBitMethod, verdict_of
+from fastbackend.engines.held import weight_of
 from fastbackend.engines.modules import weight_objection
+from fastbackend.engines.packing.stand_in import is_stand_in
 from fastbackend.engines.report import Report
 from fastbackend.engines.sglang.fp8 import fp8_objection, is_fp8, scheme_of, take_fp8
 from fastbackend.engines.sglang.methods import is_stock
@@ -25,13 +27,15 @@ class LinearMethod(UnquantizedLinearMethod):
         return self.apply_into(layer, x, None, bias)
 
     def apply_into(self, layer: Any, x: Tensor, output: Tensor | None, bias: Tensor | None = None) -> Tensor:
-        return linear(x.contiguous(), layer.weight, bias, out=output, constant_weight=True, after_gemm=self.after_gemm)
+        weight = weight_of(layer)
+        return linear(x.contiguous(), weight, bias, out=output, constant_weight=True, after_gemm=self.after_gemm)
 
 
 # SGLang multiplies by a head's weight itself, unless the method has a class name that it does not know.
 class HeadMethod(UnquantizedEmbeddingMethod):
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return linear(x.to(layer.weight.dtype).contiguous(), layer.weight, bias, constant_weight=True, after_gemm=False)
+        weight = weight_of(layer)
+        return linear(x.to(weight.dtype).contiguous(), weight, bias, constant_weight=True, after_gemm=False)
 
 
 _REPLACEMENTS = {UnquantizedLinearMethod: LinearMethod, UnquantizedEmbeddingMethod: HeadMethod}
@@ -62,6 +66,14 @@ def take_linear_layers(
             layer.quant_method = HeadMethod()
 
 
+def plain_objection(runner: Any, model: nn.Module, layer: Any) -> str | None:
+    """Why `take_linear_layers` will leave this unquantized layer to stock code."""
+    if isinstance(layer, LinearBase):
+        return _layer_objection(layer)
+    processors = [module for module in model.modules() if isinstance(module, LogitsProcessor)]
+    return _head_objection(processors, resolved(runner.server_args)) or _layer_objection(layer)
+
+
 def is_ours(layer: Any) -> bool:
     return isinstance(layer.quant_method, LinearMethod | FourBitMethod) or is_fp8(layer)
 
@@ -84,4 +96,5 @@ def _weight_objection(layer: Any) -> str | None:
     if objection := weight_objection(layer):
         return objection
     # torchao quantizes a weight in place, and leaves the layer its method.
-    return None if type(layer.weight.data) is Tensor else f"the weight is a {type(layer.weight.data).__name__}"
+    kind = Tensor if is_stand_in(layer.weight) else type(layer.weight.data)
+    return None if kind is Tensor else f"the weight is a {kind.__name__}"

@@ -11,6 +11,7 @@ from weakref import WeakSet
 from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
 
 from fastbackend.engines.hooks import guarded
+from fastbackend.engines.parts import packs_weights
 from fastbackend.engines.report import Report
 from fastbackend.engines.sglang import arguments, logger
 from fastbackend.engines.sglang.versions import UNSERVED_LAYERS
@@ -27,6 +28,17 @@ def claiming_four_bit_layers(runner: Any, objection: str | None) -> Iterator[Non
             from fastbackend.engines.sglang.four_bit import claiming
 
             stack.enter_context(claiming(runner, _capability(runner), objection))
+        yield
+
+
+@contextmanager
+def packing_weights(runner: Any, linear_objection: str | None) -> Iterator[None]:
+    with ExitStack() as stack:
+        if packs_weights() and not linear_objection:
+            with guarded("packing", Report()):  # The start-up line will have its own say.
+                from fastbackend.engines.sglang.packing import packing
+
+                stack.enter_context(packing(runner, _capability(runner)))
         yield
 
 
@@ -71,6 +83,12 @@ def take_model(runner: Any, backend: Any, objections: dict[str, str | None], rep
             from fastbackend.engines.sglang.fusion import take_decoder_layers
 
             take_decoder_layers(modules, runner, backend, report)
+    if not objections["linear"]:
+        # Unless packing was asked for, a release that does not allow it is not worth a word.
+        with guarded("packing", report if packs_weights() else Report()):
+            from fastbackend.engines.sglang.packing import note
+
+            note(runner, _capability(runner), report)
     report.count_unserved(modules, UNSERVED_LAYERS)
     if _is_first_rank():
         logger.info("%s", report)

@@ -88,6 +88,12 @@ PLAIN_LAYERS = (
 )
 
 
+_EXPORTS = ("remote_instance_weight_loader_start_seed_via_transfer_engine",)
+
+# Modules whose weights some of SGLang's models multiply by themselves.
+READ_DIRECTLY = ("in_proj_qkvz", "in_proj_ba", "shared_experts", "kv_b_proj", "wo_a")
+
+
 class BackendTraits:
     """What only later releases ask of a backend."""
 
@@ -112,6 +118,15 @@ def gathers_inside_linear_layers(settings: Any) -> bool:
 
 def scatters_the_stream(settings: Any) -> bool:
     return any(getattr(settings, name, None) for name in ("moe_dense_tp_size", "enable_attn_tp_input_scattered"))
+
+
+def packing_setting_objection(settings: Any) -> str | None:
+    exported = any(getattr(settings, name, None) for name in _EXPORTS)
+    if exported or getattr(settings, "weight_cache_mode", "off") != "off":
+        return "the weights are shared with another process"
+    if getattr(settings, "torchao_config", None):
+        return "torchao quantizes the weights"
+    return "sequence parallelism reads the weights directly" if gathers_inside_linear_layers(settings) else None
 
 
 def declared_reader(norm: Any) -> Any:

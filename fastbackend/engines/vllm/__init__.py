@@ -7,7 +7,7 @@ from multiprocessing import parent_process
 from typing import Any
 
 from fastbackend.engines.hooks import hook_objection, objection_of
-from fastbackend.engines.parts import disabled_parts
+from fastbackend.engines.parts import disabled_parts, packs_weights
 from fastbackend.engines.support import experimental_sm100
 
 _SELECTOR = "VLLM_ATTENTION_BACKEND"
@@ -43,6 +43,7 @@ def register() -> None:
         # A typing error is reported here, before the engine's processes start.
         disabled_parts()
         experimental_sm100()
+        packs_weights()
 
     stock_init = WorkerBase.__init__
 

@@ -16,6 +16,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 
 from fastbackend import linear
 from fastbackend.engines.four_bit.layers import verdict_of
+from fastbackend.engines.held import weight_of
 from fastbackend.engines.modules import weight_objection
 from fastbackend.engines.report import Report
 from fastbackend.engines.vllm.fp8 import fp8_objection, kernel_of, selecting_fp8_kernel
@@ -26,7 +27,7 @@ class _Apply:
     after_gemm = False
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return linear(x.contiguous(), layer.weight, bias, constant_weight=True, after_gemm=self.after_gemm)
+        return linear(x.contiguous(), weight_of(layer), bias, constant_weight=True, after_gemm=self.after_gemm)
 
 
 class LinearMethod(_Apply, UnquantizedLinearMethod):
@@ -71,11 +72,11 @@ def take(modules: list[nn.Module], config: VllmConfig, objection: str | None, re
                 report.decide(f"FP8 {kind}", None)
             elif isinstance(layer, layer_class) and (verdict := verdict_of(layer)):
                 verdict.count_in(report)
-            elif isinstance(layer, layer_class) and report.decide(kind, objection or _layer_objection(layer, config)):
+            elif isinstance(layer, layer_class) and report.decide(kind, objection or layer_objection(layer, config)):
                 layer.quant_method = _REPLACEMENTS[type(layer.quant_method)]()
 
 
-def _layer_objection(layer: Any, config: VllmConfig) -> str | None:
+def layer_objection(layer: Any, config: VllmConfig) -> str | None:
     if type(layer.quant_method) not in _REPLACEMENTS:
         e4m3 = getattr(getattr(layer, "weight", None), "dtype", None) == torch.float8_e4m3fn
         return (fp8_objection(config) if e4m3 else None) or f"run by {type(layer.quant_method).__name__}"

@@ -18,7 +18,7 @@ from vllm.platforms import current_platform
 from fastbackend import set_batch_invariant
 from fastbackend.engines.digest import source_digest
 from fastbackend.engines.hooks import guarded, hook_objection, objection_of
-from fastbackend.engines.parts import DISABLE, PARTS, disabled_parts
+from fastbackend.engines.parts import DISABLE, PARTS, disabled_parts, packs_weights
 from fastbackend.engines.report import Report
 from fastbackend.engines.support import chip_objection, dtype_objection, invariance_objection
 from fastbackend.engines.vllm import give_up_slots, logger
@@ -72,6 +72,11 @@ def _load_model(
                 from fastbackend.engines.vllm.four_bit import claiming
 
                 building.enter_context(claiming(config, objections["linear"]))
+        if packs_weights() and not objections["linear"]:
+            with guarded("packing", Report()):  # What fails here fails again below, and is reported there.
+                from fastbackend.engines.vllm.packing import packing
+
+                building.enter_context(packing(config))
         stock_load(*args, **kwargs)
 
     # Nothing is traced before the first forward pass. A draft model may share layers with its target.
@@ -83,6 +88,12 @@ def _load_model(
     for name, part in parts.items():
         with guarded(name, report):
             part.take(modules, config, objections[name], report)
+    if not objections["linear"]:
+        # Unless packing was asked for, a release that does not allow it is not worth a word.
+        with guarded("packing", report if packs_weights() else Report()):
+            from fastbackend.engines.vllm.packing import note
+
+            note(everything, config, report)
     report.count_unserved(modules, _unserved_classes(everything))
     if worker.rank == 0:
         logger.info("%s", report)

@@ -165,7 +165,8 @@ def trace_replays():
             {"cat": "kernel", "name": name, "ts": time, "dur": 1, "args": {"correlation": launch}}
             for time, (launch, name) in enumerate(ops)
         ]
-        Path(path).write_text(json.dumps({"traceEvents": events}))
+        if probe.rank == 0:
+            Path(path).write_text(json.dumps({"traceEvents": events}))
 
     Probe.probe_device = lambda probe: "CPU"
     Probe.probe_start_trace = lambda probe: RecordedGraph.replayed.clear()
