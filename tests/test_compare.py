@@ -31,18 +31,20 @@ __version__ = "0.0"
 SamplingParams = Record
 OURS = os.environ.get("VLLM_ATTENTION_BACKEND") == "FASTBACKEND"
 SCRIPT = os.environ.get("SCRIPT") if OURS else None
+PACKED = os.environ.get("FASTBACKEND_PACK") == "1" and SCRIPT != "packs nothing"
 
 class LLM:
     def __init__(self, **arguments):
         if SCRIPT == "fails to start":
             raise MemoryError("no room for the weights")
+        print(f"Model loading took {11.5 if PACKED else 15} GiB memory and {3 + PACKED}.25 seconds", flush=True)
         model = Record(max_model_len=8192, skip_tokenizer_init=True, get_vocab_size=lambda: 1000)
         config = Record(model_config=model, cache_config=Record(kv_cache_size_tokens=19900 if OURS else 20000))
         processor = Record(process_outputs=lambda outputs, engine_core_timestamp: None)
         self.llm_engine = Record(vllm_config=config, output_processor=processor)
 
     def collective_rpc(self, method, args):
-        launches = {"gemm": 1} if OURS and SCRIPT != "is not loaded" else {}
+        launches = {"packed_gemm" if PACKED else "gemm": 1} if OURS and SCRIPT != "is not loaded" else {}
         return [{"probe_device": "Test GPU", "probe_launches": launches}[method]]
 
     def generate(self, prompts, sampling, use_tqdm):
@@ -100,6 +102,19 @@ def test_compare_reports_speed_latency_capacity_and_agreement(fake_vllm, capsys)
     assert "19,900 (-0.50%)" in printed
     assert "long (4 x 32000/128) was skipped" in printed
     assert f"{timing['speedup']:.2f}x" in Path("chart.svg").read_text()
+
+
+def test_pack_is_for_our_side_alone_and_must_take_effect(fake_vllm, monkeypatch, capsys):
+    command = "llama-3.2-1b --pack --workloads single --repeats 1 --kv-cache-gib 1 --json results.json --output ."
+    run_compare(command)
+    assert [(side["packed"], side["loading"]) for side in read_sides().values()] == [
+        (False, {"gib": 15, "seconds": 3.25}),
+        (True, {"gib": 11.5, "seconds": 4.25}),
+    ]
+    assert "stock 15.00 GiB in 3.2 s, fastbackend 11.50 GiB in 4.2 s" in " ".join(capsys.readouterr().out.split())
+    monkeypatch.setenv("SCRIPT", "packs nothing")
+    with pytest.raises(RuntimeError, match="fastbackend packed no weights"):
+        run_compare(command)
 
 
 def test_each_run_has_new_prompts_that_both_engines_share(fake_vllm):

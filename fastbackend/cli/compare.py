@@ -46,6 +46,7 @@ def add_parser(subparsers: Any) -> None:
         help="timed runs (default: %(default)s)",
     )
     add("--short-warm-up", action="store_true", help="warm each workload up with an eighth of its output tokens")
+    add("--pack", action="store_true", help="give fastbackend losslessly packed weights, as FASTBACKEND_PACK=1 does")
     add("--parts", action="store_true", help="also time attention alone, and attention with the linear layers")
     add(
         "--kv-cache-gib",
@@ -101,6 +102,7 @@ def run(options: argparse.Namespace) -> None:
         timeout=options.timeout,
         engine=engine,
         short_warm_up=options.short_warm_up,
+        pack=options.pack,
     )
     comparison = Comparison(settings)
     status = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)

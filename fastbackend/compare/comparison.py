@@ -1,6 +1,7 @@
 """Times the same workloads on a stock engine and on the same engine with fastbackend."""
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
@@ -23,10 +24,15 @@ from fastbackend.compare.engine import (
 from fastbackend.compare.process import ChildError
 from fastbackend.compare.trace import write_profile
 from fastbackend.compare.workloads import Run, Timing, Workload
+from fastbackend.engines.parts import PACK
 
 _FORMAT = 1
 _FIRST_REQUEST = Workload(1, (16, 16), (2, 2))
 _SCORED_PROMPTS, _SCORED_INPUT, _SCORED_OUTPUT = 8, 256, 32
+_LOADED = {
+    "vllm": re.compile(r"Model loading took (?P<gib>[\d.]+) GiB (?:memory )?and (?P<seconds>[\d.]+) seconds"),
+    "sglang": re.compile(r"Load weight end\. elapsed=(?P<seconds>[\d.]+) s, .* mem usage=(?P<gib>-?[\d.]+) GB"),
+}
 
 
 @dataclass(frozen=True)
@@ -43,6 +49,7 @@ class Settings:
     timeout: float = 900
     engine: str = "vllm"  # or "sglang"
     short_warm_up: bool = False
+    pack: bool = False  # in every engine but stock
 
 
 @dataclass
@@ -50,7 +57,9 @@ class Side:
     """What one variant has given so far."""
 
     disabled: str = ""  # its FASTBACKEND_DISABLE
+    packed: bool = False  # whether it has FASTBACKEND_PACK=1
     engine: dict[str, Any] = field(default_factory=dict)  # from `Driver.describe`
+    loading: dict[str, float] | None = None  # the weights' `gib` and `seconds` on one GPU, from the engine's log
     timings: dict[str, Timing] = field(default_factory=dict)
     agreement: Agreement | None = None  # with stock
     error: str | None = None
@@ -128,12 +137,16 @@ class Comparison:
             yield f"{name}, profile", partial(self._profile, name)
 
     def _start(self, variant: str) -> Engine:
-        environment = variant_environment(variant)
+        settings = self.settings
+        environment = variant_environment(variant, settings.pack)
         if variant != STOCK:
             self.sides[variant].disabled = environment.get("FASTBACKEND_DISABLE", "")
-        settings = self.settings
+            self.sides[variant].packed = environment.get(PACK) == "1"
         arguments = self.arguments | variant_arguments(variant, settings.engine)
-        return Engine(arguments, environment, settings.output / f"{variant}.log", settings.timeout, settings.engine)
+        return Engine(arguments, environment, self._log(variant), settings.timeout, settings.engine)
+
+    def _log(self, variant: str) -> Path:
+        return self.settings.output / f"{variant}.log"
 
     def _describe(self, variant: str, engine: Engine) -> None:
         engine.call("run", _FIRST_REQUEST)
@@ -143,6 +156,10 @@ class Comparison:
             raise engine.fail("served a request without launching any of fastbackend's kernels")
         if variant == STOCK and facts["launches"]:
             raise engine.fail("launched fastbackend's kernels: the engine arguments must not choose the backend")
+        if variant == OURS and self.settings.pack and "packed_gemm" not in facts["launches"]:
+            raise engine.fail("packed no weights: its start-up line says why")
+        if loaded := _LOADED[self.settings.engine].search(self._log(variant).read_text(errors="replace")):
+            self.sides[variant].loading = {name: float(figure) for name, figure in loaded.groupdict().items()}
 
     def _time(self, name: str, variant: str, engine: Engine) -> None:
         workload, runs = self.settings.workloads[name], self._runs[variant, name]

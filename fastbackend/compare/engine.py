@@ -10,19 +10,22 @@ from typing import Any
 
 from fastbackend.bench.models import Model
 from fastbackend.compare.process import Child, ChildError
+from fastbackend.engines.parts import PACK
 
 STOCK, OURS = "stock", "fastbackend"
 # The steps between the two, each with the FASTBACKEND_DISABLE that gives it.
 PARTS = {"attention": "linear,fusion", "attention+linear": "fusion"}
 
 
-def variant_environment(variant: str) -> dict[str, str]:
+def variant_environment(variant: str, pack: bool = False) -> dict[str, str]:
     # Without PYTHONSAFEPATH, a source tree in the working directory would hide the installed package.
     environment = {**os.environ, "PYTHONSAFEPATH": "1", "VLLM_ATTENTION_BACKEND": "FASTBACKEND"}
     if variant == STOCK:
         del environment["VLLM_ATTENTION_BACKEND"]
     elif variant != OURS:
         environment["FASTBACKEND_DISABLE"] = PARTS[variant]
+    if pack and variant != STOCK:
+        environment[PACK] = "1"
     return environment
 
 

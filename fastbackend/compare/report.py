@@ -77,6 +77,10 @@ def _notes(comparison: Comparison) -> Iterator[str]:
             yield f"{name} ({workload}) was skipped: its requests are longer than the model's context."
         elif caches and (needed := workload.cache_tokens()) > min(caches):
             yield f"{name} has {needed:,} tokens, more than the KV cache holds, so some requests waited for room."
+    loads = {variant: side.loading for variant, side in comparison.sides.items() if side.loading}
+    if loads and any(side.packed for side in comparison.sides.values()):
+        figures = (f"{variant} {load['gib']:.2f} GiB in {load['seconds']:.1f} s" for variant, load in loads.items())
+        yield f"Weights loaded, packed except in stock: {', '.join(figures)}."
     if comparison.arguments.get("load_format") == "dummy":
         yield "The weights are dummies: the timings hold, but the agreement says little about accuracy."
 

@@ -23,6 +23,7 @@ def test_compare_times_both_engines_and_they_agree(checkpoint, cpu_environment, 
 
     stock, ours = json.loads(Path("out.json").read_text())["sides"].values()
     assert not stock["engine"]["launches"] and ours["engine"]["launches"]["paged_attention"]
+    assert stock["loading"]["seconds"] >= 0
     # 2 MiB, at 2 layers of 2 heads of 32 keys and values.
     assert stock["engine"]["cache_tokens"] == ours["engine"]["cache_tokens"] == 4096
     assert list(ours["timings"]) == ["single"] and ours["timings"]["single"]["speedup"] > 0
