@@ -65,6 +65,11 @@ _SLEEPING = {
     "arguments": {"enable_sleep_mode": True} | fixed_cache_arguments(6),
     "scenarios": (scenarios.after_reloading, scenarios.after_sleeping),
 }
+_PACKED = {"FASTBACKEND_PACK": "1"}
+_FROM_DUMMIES = {
+    "arguments": {"load_format": "dummy"} | (_SLEEPING["arguments"] if ENGINE == "vllm" else {}),
+    "scenarios": (scenarios.after_dummy_weights, scenarios.after_sleeping if ENGINE == "vllm" else scenarios.prefill),
+}
 _OFFLOADING = {
     "kv_connector": "OffloadingConnector",
     "kv_role": "kv_both",
@@ -83,6 +88,7 @@ _TWO_RANKS = {
 # In the order in which they start. SmolLM2's 30 layers take longest to compile.
 _CASES = {
     "smollm2": Case(**_SHARING),
+    "packed": Case(variables=_PACKED, scenarios=_SHORT),
     "ngram": Case(arguments={"speculative_config": _NGRAM}, scenarios=(scenarios.speculative_decode,)),
     "invariant": Case(variables={"VLLM_BATCH_INVARIANT": "1"}, scenarios=(scenarios.alone_and_among_others,)),
     "fp8-online": _fp8(
@@ -146,6 +152,10 @@ _CASES = {
         _EAGER | {"kv_transfer_config": _OFFLOADING},
         scenarios=(scenarios.from_offloaded_cache,),
     ),
+    "packed-reload": Case(partial(write_twice, _random("llama-small")), variables=_PACKED, **_FROM_DUMMIES),
+    "packed-lora": Case(
+        lambda folder, device: write_adapter(folder), _EAGER, _PACKED, _SHORT, takes=(*_UNFUSED, "RoPE+KV write")
+    ),
     "embeddings": Case(arguments=_EAGER | {"runner": "pooling"}, scenarios=(scenarios.embed,)),
 }
 # SGLang ignores Mistral's window, so that stock itself would fail there.
@@ -153,6 +163,7 @@ _IN_SGLANG = (
     *("smollm2", "fp8-online", "fp8-tensors", "fp8-static", "fp8-channels", "fp8-blocks"),
     *("awq", "nvfp4", "w4a16"),
     *("llama", "qwen2.5", "qwen3", "gemma2", "gemma3"),
+    *("packed", "packed-reload"),
 )
 CASES = _CASES if ENGINE == "vllm" else {name: _CASES[name] for name in _IN_SGLANG}
 

@@ -26,7 +26,8 @@ def _engines_of(test):
         return {SERVER}
     case = test.callspec.params["case"] if "case" in test.fixturenames else None
     variants = (OURS, STOCK) if test.get_closest_marker("stock") else (OURS,)
-    return {(case, variant) for variant in variants if case in CASES}
+    beside = {(test.callspec.params["beside"], OURS)} if "beside" in test.fixturenames else set()
+    return {(case, variant) for variant in variants if case in CASES} | beside
 
 
 @cache

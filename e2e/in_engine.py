@@ -14,6 +14,16 @@ def sleep_and_reload(driver):
     driver.llm.collective_rpc("reload_weights", kwargs={"weights_path": f"{driver.llm.model_config.model}-next"})
 
 
+def load_checkpoints_from_now_on(driver):
+    driver.llm.collective_rpc("update_config", args=({"load_config": {"load_format": "auto"}},))
+
+
+def update_weights(driver):
+    """This one is for SGLang."""
+    updated, message = driver.update_weights(f"{driver.model}-next")
+    assert updated, message
+
+
 def empty_gpu_cache(driver):
     """A page is held until its copy to the host has ended, which only a later step notices."""
     for token in range(100, 150):

@@ -126,6 +126,15 @@ def after_reloading(engine, text):
     return decode(engine, text)
 
 
+def after_dummy_weights(engine, text):
+    """The graphs were captured on dummy weights, in whose place the engine is given the reference's."""
+    if ENGINE == "vllm":
+        engine.call("apply", in_engine.load_checkpoints_from_now_on)
+        return after_reloading(engine, text)
+    engine.call("apply", in_engine.update_weights)
+    return decode(engine, text)
+
+
 def after_sleeping(engine, text):
     engine.call("apply", in_engine.sleep_and_wake)
     return decode(engine, text)
