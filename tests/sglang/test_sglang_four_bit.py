@@ -8,6 +8,7 @@ import torch
 from four_bit_formats import MODELOPT_W4A4, MXFP4, NVFP4, awq, gptq, quantize_checkpoint, w4a16
 from sglang.srt.layers.linear import ReplicatedLinear
 from sglang.srt.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
+from sglang.srt.model_executor.model_runner_components import weight_updater
 from sglang_engine import NO_GRAPHS, assert_matches_transformers, running, start_up_line, texts
 
 from fastbackend.engines.sglang import four_bit
@@ -69,7 +70,7 @@ def build(monkeypatch):
 )
 def test_other_layers_keep_their_method(build, format, options, reason):
     layer = build(format, **options)
-    assert reason in layer.four_bit.objection and not isinstance(layer.quant_method, four_bit.Method)
+    assert reason in layer.four_bit.objection and not isinstance(layer.quant_method, four_bit.FourBitLinearMethod)
 
 
 def test_an_update_is_refused(build):
@@ -77,3 +78,5 @@ def test_an_update_is_refused(build):
     layer.quant_method.process_weights_after_loading(layer)
     with pytest.raises(ValueError, match="cannot be updated: restart, or set FASTBACKEND_DISABLE=linear"):
         layer.weight_packed.weight_loader(layer.weight_packed, torch.zeros(128, 16, dtype=torch.int32))
+    if LATER:  # It asks before it loads anything.
+        assert "cannot be updated" in weight_updater._unsupported_derived_weight_cache_error(layer)

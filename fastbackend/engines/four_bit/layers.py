@@ -9,11 +9,12 @@ from contextlib import ExitStack, contextmanager
 from functools import wraps
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from fastbackend import linear
+from fastbackend import PackedWeight, linear
 from fastbackend.engines.four_bit.formats import Format
-from fastbackend.engines.held import packed_weight
+from fastbackend.engines.held import hold, packed_weight
 from fastbackend.engines.hooks import replaced
 from fastbackend.engines.report import Report
 from fastbackend.engines.support import dtype_objection, int4_linear_objection
@@ -45,6 +46,12 @@ class FourBitMethod:
 
     def create_weights(self, *args: Any, **kwargs: Any) -> None:
         raise TypeError("fastbackend's 4-bit method takes over a layer whose weights exist")
+
+    def hold_packed(self, layer: Any) -> None:
+        packed = self.stored.pack(layer)
+        # Cut from a larger block of the scratch memory, the weight would keep all of that from the KV cache.
+        torch.cuda.empty_cache()
+        hold(layer, PackedWeight(packed.data.clone(), packed.extra.clone(), packed.layout))
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         return linear(x.contiguous(), packed_weight(layer), bias, constant_weight=True, after_gemm=self.after_gemm)

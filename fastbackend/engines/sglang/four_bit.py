@@ -24,7 +24,7 @@ from fastbackend.engines.four_bit.layers import (
     layer_objection,
     loader_objection,
 )
-from fastbackend.engines.held import hold, packed_weight
+from fastbackend.engines.held import packed_weight
 from fastbackend.engines.hooks import objection_of
 from fastbackend.engines.parts import DISABLE
 from fastbackend.engines.sglang.methods import is_stock
@@ -62,7 +62,7 @@ _FORMATS = {
 _NO_UPDATES = f"fastbackend has repacked the 4-bit weights, which cannot be updated: restart, or set {DISABLE}=linear"
 
 
-class Method(FourBitMethod, LinearMethodBase):
+class FourBitLinearMethod(FourBitMethod, LinearMethodBase):
     def apply_into(self, layer: Any, x: Tensor, output: Tensor, bias: Tensor | None = None) -> Tensor:
         weight = packed_weight(layer)
         return linear(x.contiguous(), weight, bias, out=output, constant_weight=True, after_gemm=self.after_gemm)
@@ -70,7 +70,9 @@ class Method(FourBitMethod, LinearMethodBase):
     def process_weights_after_loading(self, layer: Any) -> None:
         if hasattr(layer, "packed_data"):  # after an update of other layers
             return
-        hold(layer, self.stored.pack(layer))
+        self.hold_packed(layer)
+        # Each call outside a graph reads them, and a module finds its parameters only after the usual look-up fails.
+        vars(layer).update(packed_data=layer.packed_data, packed_extra=layer.packed_extra)
         # An update may bring any part of a layer, and need not ask for packing. Models still read names and dtypes.
         layer._derived_weight_cache_error = _NO_UPDATES
         for name in self.stored.codes, self.stored.scales, *self.stored.others:
@@ -85,7 +87,7 @@ def _refuse_update(*args: Any, **kwargs: Any) -> NoReturn:
 
 
 def claiming(runner: Any, capability: tuple[int, int], objection: str | None) -> AbstractContextManager[None]:
-    """Give `Method` to each 4-bit layer built inside this context that it can serve."""
+    """Give `FourBitLinearMethod` to each 4-bit layer built inside this context that it can serve."""
     objection = objection or four_bit_objection(capability) or objection_of(_engine_objection, runner)
     return after_building(_LAYERS, partial(_claim, objection))
 
@@ -109,7 +111,7 @@ def _claim(objection: str | None, layer: Any) -> None:
     objection = objection or objection_of(_layer_objection, layer, stored, method, scheme or method)
     layer.four_bit = Verdict(stored.kind, objection)
     if objection is None:
-        layer.quant_method = Method(stored)
+        layer.quant_method = FourBitLinearMethod(stored)
         layer.quant_method.quant_config = method.quant_config  # Models ask it for the format's name.
 
 

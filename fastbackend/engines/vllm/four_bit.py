@@ -24,7 +24,6 @@ from fastbackend.engines.four_bit.layers import (
     layer_objection,
     loader_objection,
 )
-from fastbackend.engines.held import hold
 from fastbackend.engines.hooks import objection_of
 from fastbackend.engines.support import four_bit_objection
 from fastbackend.engines.vllm.versions import maps_weights
@@ -63,14 +62,14 @@ _BACKEND_KEYS = "mixed_precision", "mxfp4", "nvfp4_w4a16", "nvfp4_w4a4"
 _INPUT_VARIABLES = "VLLM_MARLIN_INPUT_DTYPE", "VLLM_HUMMING_INPUT_QUANT_CONFIG"
 
 
-class Method(FourBitMethod, LinearMethodBase):
+class FourBitLinearMethod(FourBitMethod, LinearMethodBase):
     def process_weights_after_loading(self, layer: Any) -> None:
-        packed = self.stored.pack(layer)
         if hasattr(layer, "packed_data"):  # A reload in place, under graphs that hold these addresses.
+            packed = self.stored.pack(layer)
             layer.packed_data.data.copy_(packed.data)
             layer.packed_extra.data.copy_(packed.extra)
         else:
-            hold(layer, packed)
+            self.hold_packed(layer)
             _share_memory(layer, self.stored)
 
 
@@ -103,7 +102,7 @@ def engine_objection(config: VllmConfig) -> str | None:
 
 
 def claiming(config: VllmConfig, objection: str | None) -> AbstractContextManager[None]:
-    """Give `Method` to each 4-bit layer built inside this context that it can serve."""
+    """Give `FourBitLinearMethod` to each 4-bit layer built inside this context that it can serve."""
     claim = partial(_claim, objection or objection_of(engine_objection, config))
     return after_building((ColumnParallelLinear, RowParallelLinear, ReplicatedLinear), claim)
 
@@ -120,7 +119,7 @@ def _claim(objection: str | None, layer: Any) -> None:
     objection = objection or objection_of(_layer_objection, layer, stored, method, worker)
     layer.four_bit = Verdict(stored.kind, objection)
     if objection is None:
-        owner.quant_method = Method(stored)
+        owner.quant_method = FourBitLinearMethod(stored)
         vars(layer).pop("scheme", None)  # vLLM would name its kernel in the log.
 
 
