@@ -60,11 +60,12 @@ bool run_packed_gemm(TensorView x_in, TensorView data_in, TensorView extra_in, i
   const auto kind = gemm::Operands::Kind(kind_in);
   const auto granules = gemm::Granules::of(kind, span);
   const bool lossless = kind == gemm::Operands::kLossless;
-  require(granules.bytes > 0 && n > 0 && n <= kMaxSize && k > 0 && k % 8 == 0 && !(lossless && fp16),
+  require(granules.bytes > 0 && n > 0 && n <= kMaxSize && k > 0 && k <= kMaxSize && k % 8 == 0 && !(lossless && fp16),
           "weight must have a layout that a pack function made");
   if (x.on_gpu() || x.dtype() != kFp32) x.of_type({fp16 ? kFp16 : kBf16});
   x.shaped({kAnySize, k}, "[M, K]").aligned_rows();
-  const int64_t units = ceil_div<int64_t>(n, gemm::kUnitRows), unit_bytes = granules.unit_bytes(k);
+  const int64_t units = ceil_div<int64_t>(n, gemm::kUnitRows),
+                unit_bytes = granules.unit_bytes(ceil_div<int64_t>(k, kSlabColumns));
   data.of_type({kUint8}).beside(x).shaped({units, unit_bytes}, "[units, bytes]").aligned_rows();
   require(units == 1 || data_in.stride(0) == unit_bytes, "weight must be contiguous");
   extra.like(data).shaped({lossless ? kAnySize : 4 * gemm::kUnitRows * units}, "[bytes]").aligned_rows();
@@ -73,7 +74,6 @@ bool run_packed_gemm(TensorView x_in, TensorView data_in, TensorView extra_in, i
   gemm::Problem problem = check_product(x, data, n, bias, gate, constant_weight, out.like(x));
   out.apart_from(extra);
   problem.operands.kind = kind;
-  problem.weight = in_pairs(problem.weight);
   problem.packing = {granules, span, extra.data(), static_cast<uint32_t>(extra.size(0))};
   return check_and_run(problem, {{rows, tokens}, splits, multicast, stages, tail}, x);
 }

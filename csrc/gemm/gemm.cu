@@ -22,6 +22,17 @@ CUtensorMap gated_weight_map(const Tensor<2>& weight, int box_rows) {
                                    {half / 8, 8 * stride, box_rows / 16}}});
 }
 
+CUtensorMap header_map(const Problem& problem, int box_rows, int step_slabs) {
+  const Granules& granules = problem.packing.granules;
+  const int parts = problem.gated() ? 2 : 1, slabs = problem.operands.slabs(), header_words = granules.header_bytes / 8;
+  const int64_t units = problem.weight.size[0], words = units / parts * header_words;
+  return tensor_map(static_cast<char*>(problem.weight.data) + units * slabs * granules.bytes,
+                    {{{words, 1, box_rows / kUnitRows / parts * header_words},
+                      {parts, words, parts},
+                      {granules.headers(slabs), parts * words, granules.headers(step_slabs)}}},
+                    true);
+}
+
 bool has_aligned_rows(const Tensor<2>& out) {
   return reinterpret_cast<uintptr_t>(out.data) % 16 == 0 && out.size[1] % 8 == 0 &&
          (out.size[0] == 1 || out.stride[0] % 8 == 0);
@@ -101,6 +112,7 @@ void launch_rows(const Problem& problem, const Config& config, Range rows, Queue
   params.token_share = ceil_div(lesser(config.tile.tokens, params.m), config.token_sharers());
   params.x_map = matrix_map(problem.x, kSlabColumns, params.token_share);
   params.weight_map = format.weight_map(problem, config.tile.rows / config.weight_sharers(), step_slabs);
+  if (problem.operands.is_packed()) params.header_map = header_map(problem, config.tile.rows, step_slabs);
   if (!params.reduces && config.tile != room) params.short_out_map = out_map(problem, 8);
   queue.early = !placement.in_order;
   format.launch(params, queue);
@@ -127,10 +139,10 @@ CUtensorMap slab_weight_map(const Problem& problem, int box_rows, int) {
 
 // With a gate, a unit of gate and one of up alternate.
 CUtensorMap unit_weight_map(const Problem& problem, int box_rows, int step_slabs) {
-  const int parts = problem.gated() ? 2 : 1;
-  const int64_t units = problem.weight.size[0] / parts, words = problem.weight.size[1] / 4;
+  const int parts = problem.gated() ? 2 : 1, granule_words = problem.packing.granules.bytes / 8;
+  const int64_t units = problem.weight.size[0] / parts, words = problem.operands.slabs() * int64_t{granule_words};
   return tensor_map(problem.weight.data,
-                    {{{words, 1, problem.packing.granules.run_bytes(step_slabs) / 8},
+                    {{{words, 1, step_slabs * granule_words},
                       {parts, units * words, parts},
                       {units, words, box_rows / kUnitRows / parts}}},
                     true);

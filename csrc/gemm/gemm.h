@@ -31,7 +31,7 @@ struct OutputBlocks {
 struct Problem {
   Operands operands;
   Dtype dtype;               // of out and bias, and without scales of x and weight
-  Tensor<2> x, weight, out;  // a packed weight is its units, in 16-bit elements
+  Tensor<2> x, weight, out;  // a packed weight has a row for each unit
   const void* bias;          // or null
   Gate gate;
   bool constant_weight;

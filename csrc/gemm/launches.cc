@@ -23,9 +23,6 @@ const char* config_problem(const Config& config, const Operands& operands) {
     return "tail must be 0, or with one split the tokens of a tile of 128 rows";
   }
   if (std::ranges::count(kMulticasts, config.multicast) == 0) return "multicast must be 0 to 4, or 6";
-  if (config.tile.rows / config.weight_sharers() % format->share_rows) {
-    return "multicast must not share packed weights between tiles of 64 or 192 rows";
-  }
   const bool wide = config.splits == kWideCluster && config.multicast == kSharesNothing;
   if (config.splits < 1 || (config.splits > kMaxCluster / config.group() && !wide)) {
     return "splits must be from 1 to 8, divided by the CTAs that multicast, or 16 without multicast";

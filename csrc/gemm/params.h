@@ -40,6 +40,7 @@ struct Params {
   Activation activation;
   OutputBlocks out_blocks;
   Packing packing;
+  CUtensorMap header_map;
 };
 
 template <class Element>

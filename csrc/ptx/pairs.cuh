@@ -42,6 +42,9 @@ __device__ inline uint32_t and_or(uint32_t a, uint32_t mask, uint32_t b) {
   return result;
 }
 
+// Keeps the compiler from moving what is computed from this register before a wgmma fence or wait.
+__device__ inline void pin(uint32_t& bits) { asm volatile("" : "+r"(bits)); }
+
 // 0 from 32 places on, where C++ leaves it undefined.
 __device__ inline uint32_t shift_left(uint32_t value, uint32_t places) {
   uint32_t result;

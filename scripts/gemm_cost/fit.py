@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from scipy.optimize import least_squares
 
-from fastbackend.ops.gemm_config import FORMATS, GemmConfig, Operands
+from fastbackend.ops.gemm_config import FORMATS, GemmConfig, Kind, Operands
 from fastbackend.ops.library import entry_point
 
 HERE = Path(__file__).parent
@@ -54,7 +54,7 @@ class Measurements:
 
     def report(self, label: str, constants: np.ndarray) -> None:
         choices = np.lexsort((self.estimate(constants), self.case))[self.starts]
-        for weights in FORMATS:
+        for weights in dict.fromkeys(self.weights):
             loss = np.expm1(self.loss[choices][self.weights[choices] == weights])
             print(f"{label}, {weights}: {len(loss)} cases lose {loss.mean():.1%} on average, {loss.max():.0%} at worst")
 
@@ -67,7 +67,7 @@ def fit(measurements: Measurements, start: np.ndarray) -> np.ndarray:
     return np.array([float(f"{value:.3g}") for value in start * np.exp(found.x)])
 
 
-def header(names: list[str], pace_names: list[str], constants: np.ndarray) -> str:
+def definition(model: str, names: list[str], pace_names: list[str], constants: np.ndarray) -> str:
     lines = [f"    .{name} = {value:g}," for name, value in zip(names, constants, strict=False)]
     paces = constants[len(names) :].reshape(-1, len(pace_names))
     lines += [
@@ -75,11 +75,15 @@ def header(names: list[str], pace_names: list[str], constants: np.ndarray) -> st
         *(f"        {{{', '.join(f'{value:g}' for value in pace)}}}," for pace in paces),
         "    },",
     ]
+    return "\n".join([f"constexpr CostModel {model} = {{", *lines, "};\n"])
+
+
+def header(definitions: list[str]) -> str:
     return (
         '// Written by scripts/gemm_cost/fit.py.\n#pragma once\n\n#include "gemm/cost.h"\n\n'
-        "namespace fastbackend::gemm {\n\n// clang-format off\nconstexpr CostModel kFitted = {\n"
-        + "\n".join(lines)
-        + "\n};\n// clang-format on\n\n}  // namespace fastbackend::gemm\n"
+        "namespace fastbackend::gemm {\n\n// clang-format off\n"
+        + "\n".join(definitions)
+        + "// clang-format on\n\n}  // namespace fastbackend::gemm\n"
     )
 
 
@@ -90,18 +94,24 @@ def main() -> None:
     )
     hold_out = parser.parse_args().hold_out
     with (HERE / "h100.csv").open() as file:
-        rows = list(csv.DictReader(file))
+        all_rows = list(csv.DictReader(file))
     model, pace = starting_values("CostModel"), starting_values("Pace")
     start = np.array([*model.values(), *list(pace.values()) * len(entry_point("gemm_format_sizes")())])
-    if hold_out:
-        half = set(sorted({(row["n"], row["k"]) for row in rows})[::2])
-        seen, unseen = (Measurements([r for r in rows if ((r["n"], r["k"]) in half) == side]) for side in (True, False))
-        unseen.report("Held out", fit(seen, start))
-        return
-    measurements = Measurements(rows)
-    constants = fit(measurements, start)
-    measurements.report("Fitted", constants)
-    (GEMM / "fitted.h").write_text(header(list(model), list(pace), constants))
+    definitions = []
+    # Packed weights load and wait so differently that they have a model of their own.
+    for name, packed in ("kFitted", False), ("kFittedPacked", True):
+        rows = [row for row in all_rows if (FORMATS[row["weights"]] >= Kind.LOSSLESS) == packed]
+        if hold_out:
+            half = set(sorted({(row["n"], row["k"]) for row in rows})[::2])
+            seen, unseen = ([row for row in rows if ((row["n"], row["k"]) in half) == side] for side in (True, False))
+            Measurements(unseen).report("Held out", fit(Measurements(seen), start))
+            continue
+        measurements = Measurements(rows)
+        constants = fit(measurements, start)
+        measurements.report("Fitted", constants)
+        definitions.append(definition(name, list(model), list(pace), constants))
+    if definitions:
+        (GEMM / "fitted.h").write_text(header(definitions))
 
 
 if __name__ == "__main__":

@@ -13,7 +13,6 @@ struct Format {
   const char* name;
   std::span<const TileShape> tiles;  // one kernel each
   bool runs_short;
-  int share_rows;  // CTAs that multicast weights each load a multiple of this many
   int (*step_slabs)(TileShape);
   bool (*takes)(const Operands&, TileShape);
   bool (*holds_blocks)(TileShape);  // whether the epilogue can fill `OutputBlocks`

@@ -35,8 +35,8 @@ struct Fp4Code : NibbleCode<Element, Operands::kFp4, kSpan> {
   __device__ __forceinline__ static uint4 decode(const typename Base::Granule& granule, int word) {
     const auto times = ptx::multiply_pairs<Element>;
     const uint4 small = values(word ? granule.codes.y : granule.codes.x);
-    const uint32_t first = scale(granule.scales.x, 32 * word / kSpan);
-    const uint32_t second = scale(granule.scales.x, (32 * word + 16) / kSpan);
+    const uint32_t first = scale(granule.header.x, 32 * word / kSpan);
+    const uint32_t second = scale(granule.header.x, (32 * word + 16) / kSpan);
     return {times(small.x, first), times(small.y, first), times(small.z, second), times(small.w, second)};
   }
 };

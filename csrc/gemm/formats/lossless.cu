@@ -1,11 +1,11 @@
 // bf16 in 12 bits, with every bit kept. A weight keeps its low byte. Its high byte becomes the sign, and a 3-bit offset
 // from a base that the 64 weights of a granule's row share.
 //
-//   Bytes   A granule holds
-//   512     the low bytes, 16 for each lane
-//   256     signs and offsets, two words for each lane
-//   8       the rows' bases
-//   8       up to four escapes and then zeros, or kListed and where in `extra` a list of more starts, which a zero ends
+//   Bytes   Of        Hold
+//   512     granule   the low bytes, 16 for each lane
+//   256     granule   signs and offsets, two words for each lane
+//   8       header    the rows' bases
+//   8       header    up to four escapes and then zeros, or kListed and the start in `extra` of a list that a zero ends
 //
 // An escape is a weight whose offset does not fit: 9 bits of its place, and the 7 in which it differs from its base.
 #include "gemm/formats/decoded.cuh"
@@ -17,21 +17,27 @@ struct LosslessCode {
   static constexpr Granules kGranules = Granules::of(Operands::kLossless, 0);
   static constexpr uint32_t kListed = 0x80;
 
-  struct Granule {
-    uint4 low;
-    uint32_t high[4];  // a word for each MMA
-    uint2 codes;
+  struct Header {
     uint32_t base;
     uint32_t at, escapes;  // the first two
   };
 
-  __device__ __forceinline__ static Granule load(uint32_t at, uint32_t) {
+  struct Granule {
+    Header header;
+    uint4 low;
+    uint2 codes;
+    uint32_t high[4];  // a word for each MMA
+
+    __device__ void pin() { ptx::pin(low.x), ptx::pin(low.y), ptx::pin(low.z), ptx::pin(low.w); }
+  };
+
+  __device__ __forceinline__ static Header load_header(uint32_t at) {
+    return {ptx::load_shared_byte(at + ptx::lane() / 4), at, ptx::load_shared_4_bytes(at + 8)};
+  }
+
+  __device__ __forceinline__ static Granule load(uint32_t at, Header header) {
     const int lane = ptx::lane();
-    return {.low = ptx::load_shared_16_bytes(at + 16 * lane),
-            .codes = ptx::load_shared_8_bytes(at + 512 + 8 * lane),
-            .base = ptx::load_shared_byte(at + 768 + lane / 4),
-            .at = at,
-            .escapes = ptx::load_shared_4_bytes(at + 776)};
+    return {header, ptx::load_shared_16_bytes(at + 16 * lane), ptx::load_shared_8_bytes(at + 512 + 8 * lane)};
   }
 
   // Every lane runs this, and the shifts leave nothing for any but the one word that it is meant for.
@@ -42,9 +48,9 @@ struct LosslessCode {
   }
 
   __device__ __forceinline__ static void correct_all(const Params& params, Granule& granule) {
-    uint32_t escapes = granule.escapes;
+    uint32_t escapes = granule.header.escapes;
     if (escapes == 0) return;
-    uint32_t rest = ptx::load_shared_4_bytes(granule.at + 780);
+    uint32_t rest = ptx::load_shared_4_bytes(granule.header.at + 12);
     if (escapes == kListed) [[unlikely]] {
       const auto* list = static_cast<const uint16_t*>(params.packing.extra);
 #pragma unroll 1
@@ -66,10 +72,10 @@ struct LosslessCode {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const uint32_t codes = i < 2 ? granule.codes.x : granule.codes.y;
-        granule.high[i] = (__funnelshift_l(codes, codes, i % 2 * 4) & 0x87878787) + granule.base * 0x01010101;
+        granule.high[i] = (__funnelshift_l(codes, codes, i % 2 * 4) & 0x87878787) + granule.header.base * 0x01010101;
       }
     }
-    if (__any_sync(ptx::kAllLanes, pair[0].escapes | pair[1].escapes)) [[unlikely]] {
+    if (__any_sync(ptx::kAllLanes, pair[0].header.escapes | pair[1].header.escapes)) [[unlikely]] {
       correct_all(params, pair[0]), correct_all(params, pair[1]);
       __syncwarp();
     }
@@ -84,6 +90,13 @@ struct LosslessCode {
 };
 
 struct LosslessFormat : DecodedFormat<Operands::kLossless, 0> {
+  static constexpr TileShape kTiles[] = {
+      {64, 8},    {64, 16},   {64, 32},   {64, 48},   {64, 64},   {64, 80},   {64, 96},   {64, 112},  {64, 128},
+      {128, 8},   {128, 16},  {128, 32},  {128, 48},  {128, 64},  {128, 80},  {128, 96},  {128, 112}, {128, 128},
+      {128, 144}, {128, 160}, {128, 176}, {128, 192}, {128, 208}, {128, 224}, {128, 240}, {128, 256}, {192, 64},
+      {192, 80},  {192, 96},  {192, 112}, {192, 128}, {192, 144}, {192, 160}, {256, 16},  {256, 32},  {256, 64},
+  };
+
   template <int kRows, int kTokens>
   __device__ __forceinline__ static void multiply(const Params& params, float (&sums)[kTokens / 2], const Run& run,
                                                   TileOrigin, Ring& ring, int warp) {

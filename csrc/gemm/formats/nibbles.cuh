@@ -1,4 +1,4 @@
-// What the 4-bit formats share. A granule is two words of codes for each lane, and then any scales of its own.
+// What the 4-bit formats share. A granule is two words of codes for each lane, and its header the rows' scales.
 //
 // The packer scales each row by a power of two that suits the code's arithmetic, and the row's factor undoes that.
 #pragma once
@@ -14,26 +14,37 @@ struct NibbleCode {
   static constexpr Granules kGranules = Granules::of(kKind, kSpan);
 
   struct Granule {
+    uint2 header;  // this lane's row's part
     uint2 codes;
-    uint2 scales;  // this lane's row's
+
+    __device__ void pin() { ptx::pin(codes.x), ptx::pin(codes.y); }
   };
 
-  __device__ __forceinline__ static Granule load(uint32_t at, uint32_t between) {
-    constexpr int kScaleBytes = kGranules.bytes - kNibbleBytes;
-    const uint2 codes = ptx::load_shared_8_bytes(at + 8 * ptx::lane());
-    if constexpr (kScaleBytes == 64) {
-      return {codes, ptx::load_shared_8_bytes(at + kNibbleBytes + ptx::lane() / 4 * 8)};
-    } else {
-      return {codes, {kScaleBytes ? load_own_row<kScaleBytes>(at + kNibbleBytes) : between}};
-    }
+  __device__ __forceinline__ static uint2 load_header(uint32_t at) {
+    constexpr int kRowBytes = kGranules.header_bytes / kUnitRows;
+    at += ptx::lane() / 4 * kRowBytes;
+    if constexpr (kRowBytes == 8) return ptx::load_shared_8_bytes(at);
+    return {kRowBytes == 4 ? ptx::load_shared_4_bytes(at) : ptx::load_shared_2_bytes(at)};
+  }
+
+  __device__ __forceinline__ static Granule load(uint32_t at, uint2 header) {
+    return {header, ptx::load_shared_8_bytes(at + 8 * ptx::lane())};
   }
 
   __device__ static void prepare(const Params&, Granule (&)[2]) {}
 };
 
+constexpr TileShape kNibbleTiles[] = {
+    {64, 8},    {64, 16},   {64, 32},  {64, 48},  {64, 64},   {64, 96},   {64, 128},  {128, 8},   {128, 16},
+    {128, 32},  {128, 48},  {128, 64}, {128, 80}, {128, 96},  {128, 112}, {128, 128}, {128, 160}, {128, 192},
+    {128, 224}, {128, 256}, {192, 64}, {192, 96}, {192, 128}, {192, 160}, {256, 16},  {256, 32},  {256, 64},
+};
+
 // `Code` is compiled for both types and both spans.
 template <template <class, int> class Code, Operands::Kind kKind, int kFineSpan, int kCoarseSpan>
 struct NibbleFormat : DecodedFormat<kKind, kFineSpan> {
+  static constexpr auto& kTiles = kNibbleTiles;
+
   template <int kRows, int kTokens>
   __device__ __forceinline__ static void multiply(const Params& params, float (&sums)[kTokens / 2], const Run& run,
                                                   TileOrigin origin, Ring& ring, int warp) {

@@ -15,10 +15,10 @@ constexpr TileShape kSlabTiles[] = {
 };
 
 struct SlabFormat {
-  static constexpr int kShareRows = 8;          // what a CTA's share of multicast weights is a multiple of
   static constexpr bool kRunsShort = true;      // whether `multiply` also runs tiles that are 8 tokens short
   static constexpr bool kStagesScales = false;  // whether a third warp loads `Scales`
   static constexpr bool kCanQuantize = true;    // its gated output
+  static constexpr bool kHasHeaders = false;    // whether its loader also uses `header_map`
   static constexpr auto weight_map = slab_weight_map;
 
   template <bool kMulticast, int kStepSlabs>

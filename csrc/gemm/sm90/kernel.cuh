@@ -68,7 +68,6 @@ __device__ void multiply(const Params& params, const ClusterPlace& place, uint32
   const Run run = {shared,
                    ptx::Operand::at(shared + warp / 4 * Sums::kWarpgroupRows * kSlabRowBytes),
                    ptx::Operand::at(shared + kWeightBytes + warp / 4 * Sums::kWarpgroupTokens * kSlabRowBytes),
-                   place.steps.begin,
                    place.steps.size(),
                    staggers ? place.steps.size() - 1 - warp / 4 : -1,
                    releaser < 1 << params.group_shift,
@@ -117,6 +116,7 @@ __global__ void __maxnreg__(registers_at_launch(F::footprint({kRows, kTokens})))
         ring.init_slot(slot, 2 + 32 * F::kStagesScales, (kMultiplyWarps / 4) << params.group_shift);
     } else if (warp == kMultiplyWarps) {
       ptx::prefetch_map(params.weight_map);
+      if (F::kHasHeaders) ptx::prefetch_map(params.header_map);
       inputs_barrier(ring).init(1);
     } else {
       ptx::prefetch_map(params.x_map);
@@ -163,8 +163,8 @@ constexpr Format compile_format(const char* name) {
     return F::kCanQuantize && F::template Sums<OutputBlocks::kRows, 64>::kHoldsBlocks &&
            tile.rows == OutputBlocks::kRows;
   };
-  return {name,     F::kTiles,    F::kRunsShort, F::kShareRows, F::step_slabs,
-          F::takes, holds_blocks, F::footprint,  F::weight_map, launch_tile<F>};
+  return {name,         F::kTiles,    F::kRunsShort, F::step_slabs, F::takes,
+          holds_blocks, F::footprint, F::weight_map, launch_tile<F>};
 }
 
 }  // namespace fastbackend::gemm

@@ -9,7 +9,7 @@ namespace fastbackend::gemm {
 struct Run {
   uint32_t first_stage;          // which starts with its weights
   ptx::Operand weights, tokens;  // this warpgroup's, in that stage
-  int first_step, steps;
+  int steps;
   int hand_over;  // the step, or -1
   bool releases;  // whether this lane tells a CTA that a stage is empty
   int released;   // and which

@@ -45,8 +45,8 @@ def _scale_byte(layout: Layout) -> tuple[int, int]:
     return (0, 253) if layout.span == 32 and not layout.fp16 else (3, 30)
 
 
-def encode(codes: Tensor, scales: Tensor, global_scale: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
-    """Some units, and their rows' factors. A stored scale has no sign, and cannot be zero or NaN."""
+def encode(codes: Tensor, scales: Tensor, global_scale: Tensor, layout: Layout) -> tuple[Tensor, Tensor, Tensor]:
+    """Some units' granules and headers, and their rows' factors. A stored scale is positive and finite."""
     if scales.dtype == torch.uint8:
         values = nibbles.power_of_two(scales.int() - 127).masked_fill(scales == 255, math.nan)
     else:
@@ -61,15 +61,15 @@ def encode(codes: Tensor, scales: Tensor, global_scale: Tensor, layout: Layout) 
     blocks = (blocks ^ 8 * (values < 0).byte()[..., None]) * counts[..., None]
     factors = global_scale * nibbles.power_of_two(largest - 1023 - int(layout.fp16))
     factors = factors.masked_fill(values.isnan().any(1, keepdim=True), math.nan)
-    data = nibbles.encode(blocks.flatten(1), (stored * counts).byte(), layout, _PLACES[layout.dtype])
-    return data, nibbles.store_factors(factors)
+    parts = nibbles.encode(blocks.flatten(1), (stored * counts).byte(), layout, _PLACES[layout.dtype])
+    return *parts, nibbles.store_factors(factors)
 
 
-def decode(data: Tensor, factors: Tensor, layout: Layout) -> Tensor:
+def decode(granules: Tensor, headers: Tensor, factors: Tensor, layout: Layout) -> Tensor:
     """Of some units, in fp32."""
-    codes, stored = nibbles.decode(data, layout, _PLACES[layout.dtype])
+    codes, stored = nibbles.decode(granules, headers, layout, _PLACES[layout.dtype])
     mantissa_bits, top = _scale_byte(layout)
     bits = stored.long() + (1023 - top + int(layout.fp16) << mantissa_bits) << 52 - mantissa_bits
     scales = (bits.view(torch.float64) * factors.double()[:, None]).float()
-    values = torch.tensor([*_MAGNITUDES, *(-float(value) for value in _MAGNITUDES)], device=data.device)
+    values = torch.tensor([*_MAGNITUDES, *(-float(value) for value in _MAGNITUDES)], device=codes.device)
     return (values[codes.int()].unflatten(1, (-1, layout.span)) * scales[..., None]).flatten(1)

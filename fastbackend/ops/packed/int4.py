@@ -33,8 +33,8 @@ def _kernel_gain(layout: Layout) -> float:
     return 1 if layout.fp16 else 2**-133 if layout.kind == Kind.INT4 else 2**-6
 
 
-def encode(codes: Tensor, scales: Tensor, zeros: Tensor | None, layout: Layout) -> tuple[Tensor, Tensor]:
-    """Some units, and their rows' factors."""
+def encode(codes: Tensor, scales: Tensor, zeros: Tensor | None, layout: Layout) -> tuple[Tensor, Tensor, Tensor]:
+    """Some units' granules and headers, and their rows' factors."""
     factors = scales.new_ones(len(scales), 1, dtype=torch.float64)
     if not layout.fp16:
         largest = scales.float().nan_to_num(0, 0, 0).abs().amax(1, keepdim=True)
@@ -43,12 +43,12 @@ def encode(codes: Tensor, scales: Tensor, zeros: Tensor | None, layout: Layout) 
     if zeros is not None:
         stored.append((-1024 - zeros.float() if layout.fp16 else zeros.float() / -64).to(layout.dtype))
     spans = torch.stack(stored, 2).repeat_interleave(-(-layout.k // layout.span) // scales.shape[1], 1)
-    return nibbles.encode(codes, spans.flatten(1).view(torch.uint8), layout, _PLACES), nibbles.store_factors(factors)
+    return *nibbles.encode(codes, spans.flatten(1).view(torch.uint8), layout, _PLACES), nibbles.store_factors(factors)
 
 
-def decode(data: Tensor, factors: Tensor, layout: Layout) -> Tensor:
+def decode(granules: Tensor, headers: Tensor, factors: Tensor, layout: Layout) -> Tensor:
     """Of some units, in fp32."""
-    codes, scale_bytes = nibbles.decode(data, layout, _PLACES)
+    codes, scale_bytes = nibbles.decode(granules, headers, layout, _PLACES)
     codes = codes.unflatten(1, (-1, layout.span))
     stored = scale_bytes.view(layout.dtype).view(*codes.shape[:2], -1)
     scales = (stored[..., :1].double() * (factors.double()[:, None, None] * _kernel_gain(layout))).float()

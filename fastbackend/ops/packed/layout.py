@@ -1,4 +1,4 @@
-"""What the packed formats share: granules of 8 rows by 64 of K, in the order in which a warp's lanes need them."""
+"""What the packed formats share: granules of 8 rows by 64 of K, and their headers. See csrc/gemm/packing.h."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -33,9 +33,27 @@ class Layout(NamedTuple):
 
     @property
     def granules(self) -> int:
-        """Of a unit. They come in pairs where a scale spans two."""
-        step = max(1, self.span // GRANULE_COLUMNS)
-        return -(-self.k // (step * GRANULE_COLUMNS)) * step
+        """Of a unit."""
+        return -(-self.k // GRANULE_COLUMNS)
+
+    @property
+    def headers(self) -> int:
+        """Of a unit. Two granules share one where a scale spans both."""
+        return -(-self.k // max(GRANULE_COLUMNS, self.span))
+
+    def new_data(self, header_bytes: int, device: torch.device) -> Tensor:
+        unit_bytes = self.granules * self._granule_bytes + self.headers * header_bytes
+        return torch.empty(self.units, unit_bytes, dtype=torch.uint8, device=device)
+
+    @property
+    def _granule_bytes(self) -> int:
+        return UNIT_ROWS * GRANULE_COLUMNS * (12 if self.kind == Kind.LOSSLESS else 4) // 8
+
+    def parts(self, data: Tensor) -> tuple[Tensor, Tensor]:
+        """Views of the granules and of the headers, both [units, along K, bytes]. The headers lie the other way."""
+        size = self.units * self.granules * self._granule_bytes
+        granules, headers = data.view(-1)[:size], data.view(-1)[size:]
+        return granules.view(self.units, self.granules, -1), headers.view(self.headers, self.units, -1).transpose(0, 1)
 
     def operands(self, invariant: bool = False) -> Operands:
         return Operands(Kind(self.kind), self.n, self.k, invariant)

@@ -1,4 +1,4 @@
-"""What the 4-bit formats share: a lane's codes in two words, and scales beside them."""
+"""What the 4-bit formats share: a lane's codes in two words, and the rows' scales in the header."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -12,8 +12,6 @@ from fastbackend.ops.packed.layout import GRANULE_COLUMNS, UNIT_ROWS, Layout, by
 # For each of the four registers that a word becomes, where the bits of its lower weight lie in the word, lowest first.
 # Those of its upper weight lie 16 further on, around the end.
 Places = tuple[tuple[int, int, int, int], ...]
-
-_CODE_BYTES = 256
 
 
 def check_at_most(name: str, values: Tensor, most: int) -> None:
@@ -44,32 +42,22 @@ def _spread(places: Places) -> list[int]:
     return [sum((code >> i & 1) << at for i, at in enumerate(bits)) for bits in _bits(places) for code in range(16)]
 
 
-def encode(codes: Tensor, scales: Tensor, layout: Layout, places: Places) -> Tensor:
-    """Some units. `scales` has the same number of bytes for each span of a row."""
+def encode(codes: Tensor, scales: Tensor, layout: Layout, places: Places) -> tuple[Tensor, Tensor]:
+    """Some units' granules and headers. `scales` has the same number of bytes for each span of a row."""
     table = torch.tensor(_spread(places), device=codes.device).int()
     keys = to_lanes(codes, layout.granules).unflatten(3, (8, 8)) + torch.arange(0, 128, 16, device=codes.device).int()
     words = table.index_select(0, keys.flatten()).view_as(keys).sum(4, dtype=torch.int32)
-    code_bytes = words.view(torch.uint8).flatten(2)
     row_bytes = scales.shape[1] // -(-layout.k // layout.span) * max(1, GRANULE_COLUMNS // layout.span)
-    if layout.span <= GRANULE_COLUMNS:
-        return torch.cat([code_bytes, by_granule(scales, layout.granules, row_bytes).flatten(2)], 2).flatten(1)
-    between = by_granule(scales, layout.granules // 2, row_bytes).flatten(2)
-    return torch.cat([code_bytes[:, ::2], between, code_bytes[:, 1::2]], 2).flatten(1)
+    return words.view(torch.uint8).flatten(2), by_granule(scales, layout.headers, row_bytes).flatten(2)
 
 
-def decode(data: Tensor, layout: Layout, places: Places) -> tuple[Tensor, Tensor]:
-    """The codes and the scales' bytes, padded."""
-    if layout.span <= GRANULE_COLUMNS:
-        granules = data.unflatten(1, (layout.granules, -1))
-        code_bytes, scales = granules[..., :_CODE_BYTES], granules[..., _CODE_BYTES:]
-    else:
-        pairs = data.unflatten(1, (layout.granules // 2, -1))
-        code_bytes = torch.stack([pairs[..., :_CODE_BYTES], pairs[..., -_CODE_BYTES:]], 2).flatten(1, 2)
-        scales = pairs[..., _CODE_BYTES:-_CODE_BYTES]
-    words = code_bytes.view(torch.int32).unflatten(2, (UNIT_ROWS, 8))
+def decode(granules: Tensor, headers: Tensor, layout: Layout, places: Places) -> tuple[Tensor, Tensor]:
+    """The codes and the scales' bytes, padded to whole headers."""
+    words = granules.view(torch.int32).unflatten(2, (UNIT_ROWS, 8))
     codes = [(words >> a & 1 | (words >> b & 1) << 1 | (words >> c & 1) << 2 | (words >> d & 1) << 3).byte()
              for a, b, c, d in _bits(places)]  # fmt: skip
-    return from_lanes(torch.stack(codes, 4).flatten(3)), by_row(scales.unflatten(2, (UNIT_ROWS, -1)))
+    matrix = from_lanes(torch.stack(codes, 4).flatten(3))
+    return pad(matrix, (0, -matrix.shape[1] % layout.span)), by_row(headers.unflatten(2, (UNIT_ROWS, -1))).contiguous()
 
 
 def store_factors(factors: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ class PackedWeight:
     """A weight that `linear` and `gated_linear` decode as they multiply. Its fields may change between releases."""
 
     data: Tensor
-    extra: Tensor  # bytes: the escapes that their granules have no room for, or a factor for each row
+    extra: Tensor  # bytes: the escapes that their headers have no room for, or a factor for each row
     layout: Layout
 
     @property
@@ -48,12 +48,13 @@ class PackedWeight:
         matrix = self.data.new_empty(self.shape, dtype=dtype or self.dtype)
         if self.is_plain:
             return matrix.copy_(self.data)
+        granules, headers = layout.parts(self.data)
         for units, rows in layout.chunks():
             if layout.kind == Kind.LOSSLESS:
-                values = lossless.decode(self.data[units], self.extra, layout)
+                values = lossless.decode(granules[units], headers[units], self.extra)
             else:
                 decode = fp4.decode if layout.kind == Kind.FP4 else int4.decode
-                values = decode(self.data[units], self.extra.view(torch.float32)[rows], layout)
+                values = decode(granules[units], headers[units], self.extra.view(torch.float32)[rows], layout)
             matrix[rows] = values[: len(matrix[rows]), : layout.k]
         return matrix
 
@@ -94,9 +95,13 @@ def pack_weight(weight: Tensor, *, gated: bool = False, out: PackedWeight | None
     return PackedWeight(plain, weight.new_empty(0, dtype=torch.uint8), layout._replace(kind=int(Kind.SIXTEEN_BITS)))
 
 
-def _joined(chunks: Iterable[tuple[Tensor, Tensor]], layout: Layout) -> PackedWeight:
-    data, factors = zip(*chunks, strict=True)
-    return PackedWeight(torch.cat(data), torch.cat(factors), layout)
+def _joined(chunks: Iterable[tuple[Tensor, Tensor, Tensor]], layout: Layout) -> PackedWeight:
+    granules, headers, factors = zip(*chunks, strict=True)
+    data = layout.new_data(headers[0].shape[2], headers[0].device)
+    all_granules, all_headers = layout.parts(data)
+    torch.cat(granules, out=all_granules)
+    all_headers.copy_(torch.cat(headers))
+    return PackedWeight(data, torch.cat(factors), layout)
 
 
 @torch.no_grad()
