@@ -16,6 +16,7 @@ from fastbackend import (
     linear,
     pack_fp4,
     pack_int4,
+    pack_weight,
     paged_attention,
     quantize,
     quantized_rms_norm,
@@ -72,6 +73,16 @@ def _scaled_linear(rig: Rig) -> Results:
         for source, (values, scale) in ("quantize", quantize(x, block=block)), ("norm", normalized):
             out = scaled_linear(values, weight, scale, k**-0.5, out_dtype=rig.dtype)
             yield f"M={m} N={n} K={k}, after {source}", out
+
+
+def _packed_linear(rig: Rig) -> Results:
+    for m, n, k in ((8, 256, 4096), (300, 528, 384)) if rig.dtype == torch.bfloat16 else ():
+        x, weight = rig.normal(m, k), rig.normal(n, k, std=k**-0.5)
+        weight[::7, 3] *= 2**-20  # escapes, of which the first row has more than fit beside their values
+        weight[0, :8] *= 2**-20
+        packed = pack_weight(weight)
+        yield f"M={m} N={n} K={k}", linear(x, packed, rig.normal(n), constant_weight=True)
+        yield f"M={m} N={n} K={k}, gated", gated_linear(x, packed)
 
 
 def _four_bit_linear(pack: Callable[[Rig, Tensor], Iterator[tuple[str, PackedWeight]]], rig: Rig) -> Results:
@@ -164,8 +175,9 @@ FAMILIES: dict[str, Family] = {
     "attention-options": _attention_options,
     "fp8-linear": _scaled_linear,
     "fp8-cache": _e4m3_cache,
+    "packed-linear": _packed_linear,
     "int4-linear": partial(_four_bit_linear, _int4_weights),
     "fp4-linear": partial(_four_bit_linear, _fp4_weights),
 }
 TUNED = tuple(name for name in FAMILIES if "linear" in name)  # they read the tuning table
-HOPPER_ONLY = ("fp8-linear", "fp8-cache", "int4-linear", "fp4-linear")
+HOPPER_ONLY = ("fp8-linear", "fp8-cache", "packed-linear", "int4-linear", "fp4-linear")
