@@ -100,6 +100,15 @@ def test_a_weight_that_the_model_keeps_for_itself_stays_plain(device):
     assert [model[index].plain_because for index in (3, 5)] == ["tied to another layer", "it packs badly"]
 
 
+def test_a_model_that_takes_a_stand_ins_memory_is_refused(device):
+    def write(model):
+        model.other = nn.Parameter(values(0, device), requires_grad=False)
+        model.other.data = model[0].weight.data
+
+    with pytest.raises(RuntimeError, match="has given other the memory of a weight that is packed"):
+        load(device, write)
+
+
 def assign_rows(weight, new):
     weight[8:24] = new[8:24]
 

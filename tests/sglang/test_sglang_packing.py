@@ -34,13 +34,12 @@ def assert_serves(engine, reference, seed):
     return kernels
 
 
-def test_other_weights_arrive_under_captured_graphs(llama, cpu_environment, tmp_path):
+def test_real_weights_replace_dummy_ones_under_captured_graphs(llama, cpu_environment, tmp_path):
     folder, reference = llama
-    first = changed_copy(folder, tmp_path / "first", lambda _, tensor: tensor.flip(0))
     pruned = changed_copy(
         folder, tmp_path / "pruned", lambda name, x: x * (torch.arange(x.shape[-1]) % 2) if name == DOWN else x
     )
-    with running(first, cpu_environment, **BF16) as engine:
+    with running(folder, cpu_environment, load_format="dummy", **BF16) as engine:
         assert start_up_line(engine).endswith(
             "gate/up+SiLU x2. Left to stock: nothing. Weights: packed x9, from 0.6 MiB to 0.5 MiB."
         )

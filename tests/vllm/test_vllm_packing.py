@@ -108,14 +108,7 @@ def test_fp16_blackwell_and_an_fp32_head_stay_plain(checkpoint, log_lines, monke
     assert log_lines[2].endswith("Weights: plain x9 (packed weights need compute capability 9.0).")
 
 
-def test_real_weights_replace_dummy_ones_in_place(checkpoint, log_lines, monkeypatch):
-    # On the CPU, torch draws bf16 from only 256 values, of which one is zero.
-    stock = torch.Tensor.uniform_
-    monkeypatch.setattr(
-        torch.Tensor,
-        "uniform_",
-        lambda x, *a, **k: x.copy_(stock(torch.empty(x.shape, dtype=torch.float32, device=x.device), *a, **k)),
-    )
+def test_real_weights_replace_dummy_ones_in_place(checkpoint, log_lines):
     folder = checkpoint()
     worker = start(folder, load_format="dummy", **BF16)
     assert re.search(ALL_PACKED, log_lines[0])

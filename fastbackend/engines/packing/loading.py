@@ -8,13 +8,15 @@ from functools import wraps
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from fastbackend.engines.held import hold_behind_weight
 from fastbackend.engines.hooks import replaced
 from fastbackend.engines.packing.matrix import Bench, Matrix
 from fastbackend.engines.packing.rules import Rules
-from fastbackend.engines.packing.stand_in import stand_ins
+from fastbackend.engines.packing.stand_in import is_stand_in, stand_ins
+from fastbackend.engines.parts import PACK
 
 
 def load_packed(
@@ -49,7 +51,20 @@ def load_packed(
         objection = objections.get(layer) or linear_objection(model, layer) if layer in names else "not in the model"
         _finish(layer, matrix, f"{names.get(layer)}.weight", objection)
     bench.clear()
+    _refuse_blanks(model, made.values())
     return model
+
+
+def _refuse_blanks(model: nn.Module, matrices: Iterable[Matrix]) -> None:
+    """`other.data = weight.data` takes a stand-in's own memory, and torch does not tell it so."""
+    blanks = {matrix.blank.data_ptr() for matrix in matrices}
+    for name, tensor in *model.named_parameters(), *model.named_buffers():
+        if not is_stand_in(tensor) and _repeats_one_value(tensor) and tensor.data_ptr() in blanks:
+            raise RuntimeError(f"the model has given {name} the memory of a weight that is packed: unset {PACK}")
+
+
+def _repeats_one_value(tensor: Tensor) -> bool:
+    return not nn.parameter.is_lazy(tensor) and tensor.layout == torch.strided and set(tensor.stride()) == {0}
 
 
 def _finish(layer: Any, matrix: Matrix, name: str, objection: str | None) -> None:
