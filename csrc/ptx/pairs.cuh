@@ -45,11 +45,19 @@ __device__ inline uint32_t and_or(uint32_t a, uint32_t mask, uint32_t b) {
 // Keeps the compiler from moving what is computed from this register before a wgmma fence or wait.
 __device__ inline void pin(uint32_t& bits) { asm volatile("" : "+r"(bits)); }
 
-// 0 from 32 places on, where C++ leaves it undefined.
-__device__ inline uint32_t shift_left(uint32_t value, uint32_t places) {
-  uint32_t result;
-  asm("shl.b32 %0, %1, %2;" : "=r"(result) : "r"(value), "r"(places));
+// 0 from 64 places on, where C++ leaves it undefined.
+__device__ inline uint64_t shift_left(uint64_t value, uint32_t places) {
+  uint64_t result;
+  asm("shl.b64 %0, %1, %2;" : "=l"(result) : "l"(value), "r"(places));
   return result;
+}
+
+// One half in both. Spelled this way it costs nothing, since the instruction that reads it can select the half.
+__device__ inline uint32_t spread_half(uint32_t pair, bool upper) {
+  uint16_t low, high;
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(pair));
+  asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(upper ? high : low));
+  return pair;
 }
 
 }  // namespace ptx

@@ -65,11 +65,13 @@ struct WarpUnits {
 
   uint32_t granules, headers[2];
 
-  // With a gate, the headers of gate come first and then those of up.
+  // With a gate, the headers of gate come first and then those of up. Without `uniform`, ptxas would work these out
+  // again at every step, between the barrier and the loads.
   __device__ __forceinline__ WarpUnits(const Params& params, uint32_t first_stage, int warp)
-      : granules(first_stage + 2 * warp * kUnitBytes) {
-    headers[0] = first_stage + kUnits * kUnitBytes + (params.gated ? warp : 2 * warp) * kGranules.header_bytes;
-    headers[1] = headers[0] + (params.gated ? kUnits / 2 : 1) * kGranules.header_bytes;
+      : granules(ptx::uniform(first_stage + 2 * warp * kUnitBytes)) {
+    const int first = params.gated ? warp : 2 * warp, apart = params.gated ? kUnits / 2 : 1;
+    headers[0] = ptx::uniform(first_stage + kUnits * kUnitBytes + first * kGranules.header_bytes);
+    headers[1] = ptx::uniform(headers[0] + apart * kGranules.header_bytes);
   }
 
   __device__ __forceinline__ void load(typename Code::Granule (&step)[kSlabs][2], int stage, int slab) const {

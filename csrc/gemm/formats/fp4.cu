@@ -14,9 +14,10 @@ template <class Element, int kSpan>
 struct Fp4Code : NibbleCode<Element, Operands::kFp4, kSpan> {
   using Base = NibbleCode<Element, Operands::kFp4, kSpan>;
 
+  // One of a granule's, in both halves.
   __device__ __forceinline__ static uint32_t scale(uint32_t bytes, int index) {
-    const uint32_t pair = __byte_perm(bytes, 0, 0x4040 + 0x0101 * index);
-    return Base::kFp16 || kSpan == 32 ? pair * 128 : pair * 16 + twice(223 << 7);
+    const uint32_t pair = __byte_perm(bytes, 0, index < 2 ? 0x4140 : 0x4342);
+    return ptx::spread_half(Base::kFp16 || kSpan == 32 ? pair * 128 : pair * 16 + twice(223 << 7), index % 2);
   }
 
   __device__ __forceinline__ static uint4 values(uint32_t codes) {

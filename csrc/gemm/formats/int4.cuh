@@ -21,8 +21,8 @@ struct Int4Code : NibbleCode<Element, kKind, kSpan> {
   __device__ __forceinline__ static uint4 decode(const typename Base::Granule& granule, int word) {
     const bool second = kSpan == 32 && word;
     const uint32_t stored = kZeros && second ? granule.header.y : granule.header.x;
-    const uint32_t scale = __byte_perm(stored, 0, !kZeros && second ? 0x3232 : 0x1010);
-    const uint32_t zero = kZeros ? __byte_perm(stored, 0, 0x3232) : twice(0xe408);
+    const uint32_t scale = ptx::spread_half(stored, !kZeros && second);
+    const uint32_t zero = kZeros ? ptx::spread_half(stored, true) : twice(0xe408);
 
     const auto low_and_high = [&](uint32_t codes) -> uint2 {
       const auto fma = ptx::fma_pairs<Element>;

@@ -15,7 +15,7 @@ namespace fastbackend::gemm {
 struct LosslessCode {
   using Element = Bf16;
   static constexpr Granules kGranules = Granules::of(Operands::kLossless, 0);
-  static constexpr uint32_t kListed = 0x80;
+  static constexpr uint32_t kListed = twice(0x80);  // two escapes that change nothing
 
   struct Header {
     uint32_t base;
@@ -44,26 +44,18 @@ struct LosslessCode {
   __device__ __forceinline__ static void correct(uint32_t (&high)[4], uint32_t escape) {
     const uint32_t bit = (escape >> 4 & 0xff8) - 128 * ptx::lane();
 #pragma unroll
-    for (int i = 0; i < 4; ++i) high[i] ^= ptx::shift_left(escape & 0x7f, bit - 32 * i);
+    for (int i = 0; i < 4; i += 2) {
+      const uint64_t flip = ptx::shift_left(escape & 0x7f, bit - 32 * i);
+      high[i] ^= flip, high[i + 1] ^= flip >> 32;
+    }
   }
 
-  __device__ __forceinline__ static void correct_all(const Params& params, Granule& granule) {
-    uint32_t escapes = granule.header.escapes;
-    if (escapes == 0) return;
-    uint32_t rest = ptx::load_shared_4_bytes(granule.header.at + 12);
-    if (escapes == kListed) [[unlikely]] {
-      const auto* list = static_cast<const uint16_t*>(params.packing.extra);
+  // `rest` is a header's last four bytes.
+  __device__ __forceinline__ static void correct_rest(const Params& params, Granule& granule, uint32_t rest) {
+    if (granule.header.escapes != kListed) return correct(granule.high, rest), correct(granule.high, rest >> 16);
+    const auto* list = static_cast<const uint16_t*>(params.packing.extra);
 #pragma unroll 1
-      for (; rest < params.packing.extra_bytes / 2 && (escapes = list[rest]) != 0; ++rest) {
-        correct(granule.high, escapes);
-      }
-      return;
-    }
-#pragma unroll 1
-    do {
-      correct(granule.high, escapes);
-      escapes = __funnelshift_r(escapes, rest, 16), rest >>= 16;
-    } while (escapes != 0);
+    for (; rest < params.packing.extra_bytes / 2 && list[rest] != 0; ++rest) correct(granule.high, list[rest]);
   }
 
   __device__ __forceinline__ static void prepare(const Params& params, Granule (&pair)[2]) {
@@ -75,10 +67,19 @@ struct LosslessCode {
         granule.high[i] = (__funnelshift_l(codes, codes, i % 2 * 4) & 0x87878787) + granule.header.base * 0x01010101;
       }
     }
-    if (__any_sync(ptx::kAllLanes, pair[0].header.escapes | pair[1].header.escapes)) [[unlikely]] {
-      correct_all(params, pair[0]), correct_all(params, pair[1]);
-      __syncwarp();
-    }
+    // A branch costs more than an escape that changes nothing, so the two granules go together.
+    auto& [first, second] = pair;
+    const uint32_t escapes = first.header.escapes | second.header.escapes;
+    if (!__any_sync(ptx::kAllLanes, escapes)) return;
+    const bool more = __any_sync(ptx::kAllLanes, escapes >> 16);
+    correct(first.high, first.header.escapes), correct(second.high, second.header.escapes);
+    if (!more) return;
+    const uint2 rest = {ptx::load_shared_4_bytes(first.header.at + 12),
+                        ptx::load_shared_4_bytes(second.header.at + 12)};
+    correct(first.high, first.header.escapes >> 16), correct(second.high, second.header.escapes >> 16);
+    if (!__any_sync(ptx::kAllLanes, rest.x | rest.y)) return;
+    correct_rest(params, first, rest.x), correct_rest(params, second, rest.y);
+    __syncwarp();
   }
 
   __device__ __forceinline__ static uint4 decode(const Granule& granule, int word) {

@@ -9,7 +9,7 @@ from fastbackend.ops.packed.layout import Layout, from_lanes, to_lanes
 _CODES = 512  # where they start in a granule, after the low bytes
 _ESCAPES, _HEADER_BYTES = 8, 16  # where they start in a header, after the bases
 _OWN_ESCAPES = 4  # that a header has room for
-_LISTED = 0x80  # in the place of a granule's first escape
+_LISTED = 0x800080  # in the place of a granule's first two escapes
 _CODE_BITS = 0x87878787 - (1 << 32)
 # With more escapes than one in this many weights, a plain matrix is faster.
 WEIGHTS_PER_ESCAPE = 256
@@ -56,7 +56,7 @@ def encode(weight: Tensor, layout: Layout, most_escapes: int) -> tuple[Tensor, T
     """The data and the overflow list, or None if the escapes are too many."""
     data = layout.new_data(_HEADER_BYTES, weight.device)
     all_granules, all_headers = layout.parts(data)
-    overflow, used = weight.new_zeros(_list_capacity(layout), dtype=torch.int16), 0
+    overflow, used = weight.new_zeros(_list_capacity(layout), dtype=torch.int16), 1  # no list starts at 0
     is_real = to_lanes(weight.new_ones(8, layout.k, dtype=torch.bool), layout.granules)
     for units, rows in layout.chunks():
         both = to_lanes(weight[rows].view(torch.int16), layout.granules).view(torch.uint8)
@@ -86,7 +86,7 @@ def encode(weight: Tensor, layout: Layout, most_escapes: int) -> tuple[Tensor, T
 def _escapes(headers: Tensor, overflow: Tensor) -> tuple[Tensor, Tensor]:
     """Each one's granule, and its entry."""
     slots = headers[..., _ESCAPES:].flatten(0, 1).clone(memory_format=torch.contiguous_format)
-    own, listed = slots.view(torch.int16), slots.view(torch.int16)[:, 0] == _LISTED
+    own, listed = slots.view(torch.int16), slots.view(torch.int32)[:, 0] == _LISTED
     owners, rank = ((own != 0) & ~listed[:, None]).nonzero().unbind(1)
     found = [(owners, own[owners, rank])]
     owners = listed.nonzero()[:, 0]
