@@ -75,9 +75,12 @@ def test_a_weight_past_32_bits_of_bytes():
     small = [NarrowProduct("cuda", (3, 1024, 8192), ONE_OF_EACH[1]) for _ in range(2)]
     first, last = (product.weight for product in small)
     repeats = 2**32 // first.data.nbytes + 2
-    data, extra = first.data.repeat(repeats, 1), first.extra.repeat(repeats)
-    data[-len(last.data) :], extra[-len(last.extra) :] = last.data, last.extra
-    weight = fastbackend.PackedWeight(data, extra, first.layout._replace(n=1024 * repeats))
+    layout = first.layout._replace(n=1024 * repeats)
+    weight = fastbackend.PackedWeight(first.data.repeat(repeats, 1), first.extra.repeat(repeats), layout)
+    weight.extra[-len(last.extra) :] = last.extra
+    for whole, start, end in zip(*(w.layout.parts(w.data) for w in (weight, first, last)), strict=True):
+        whole.unflatten(0, (repeats, -1)).copy_(start)
+        whole[-len(end) :] = end
     small[1].expected.check(fastbackend.linear(small[1].x, weight)[:, -1024:])
 
 
