@@ -56,10 +56,13 @@ add_library(fastbackend MODULE
   csrc/attention/plan/launch.cu
   csrc/bindings/arguments.cc
   csrc/bindings/attention.cc
+  csrc/bindings/experts.cc
   csrc/bindings/fused.cc
   csrc/bindings/gemm.cc
   csrc/bindings/gemm_configs.cc
   csrc/common/launch.cc
+  csrc/experts/experts.cc
+  csrc/experts/route.cu
   csrc/fused/quantize.cu
   csrc/fused/rms_norm.cu
   csrc/fused/write_kv.cu

@@ -1,4 +1,4 @@
-"""`fastbackend bench gemm` and `fastbackend bench attention`."""
+"""`fastbackend bench gemm`, `attention` and `experts`."""
 
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Sequence
@@ -11,6 +11,8 @@ import torch
 
 from fastbackend.bench.attention import GROUPS, attention_cases, bench_attention
 from fastbackend.bench.batch import TERM
+from fastbackend.bench.experts import EXPERTS_PEERS, bench_experts, experts_cases, experts_peers
+from fastbackend.bench.experts_inputs import Layers
 from fastbackend.bench.gemm import GEMM_PEERS, bench_gemm, peers_for
 from fastbackend.bench.gemm_case import NARROW_TOKENS, SHAPES, TOKENS, GemmCase, Variant, gemm_cases
 from fastbackend.bench.gemm_draws import random_cases
@@ -31,6 +33,7 @@ from fastbackend.cli.common import (
     require_gpu,
     stdout,
 )
+from fastbackend.ops.gemm_config import FORMATS
 from fastbackend.ops.invariance import set_batch_invariant
 from fastbackend.ops.tuning import user_table_path
 
@@ -98,6 +101,27 @@ def add_parser(subparsers: Any) -> None:
     attention.add_argument("--fp8", action="store_true", help="an e4m3 cache, which of the peers only FA3 is given")
     attention.set_defaults(run=_attention)
 
+    experts = kernels.add_parser("experts", parents=[shared], help="route and experts against vLLM's Triton kernels")
+    experts.add_argument(
+        "--layers", nargs="+", default=[], metavar="H/I/E/k",
+        help="hidden size, an expert's inner size, experts, and how many a token takes (default: three models')",
+    )  # fmt: skip
+    experts.add_argument("-m", "--m", type=positive, nargs="+", help="tokens (default: from 1 to several thousand)")
+    experts.add_argument("--weights", choices=FORMATS, default="bf16", help="fp4 is MXFP4 (default: %(default)s)")
+    experts.add_argument(
+        "--skew", type=_skew, nargs="+", default=[0], metavar="S",
+        help="how far the experts' mean logits spread: at 0 all are alike, at 100 tokens agree (default: 0)",
+    )  # fmt: skip
+    experts.add_argument("--peers", nargs="*", choices=list(EXPERTS_PEERS), help="default: those installed")
+    experts.set_defaults(run=_experts)
+
+
+def _skew(text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= float(text) <= 1000:
+            return float(text)
+    raise ArgumentTypeError(f"must be a number from 0 to 1000, got {text!r}")
+
 
 def _share(text: str) -> float:
     with suppress(ValueError):
@@ -154,6 +178,12 @@ def _attention(args: Namespace) -> None:
     bench = partial(bench_attention, peers=installed_peers() if args.peers is None else args.peers)
     title = f"bf16 causal attention, {args.heads}/{args.kv_heads} heads of {args.head_size}"
     _run(args, f"{title}, e4m3 cache" if args.fp8 else title, cases, bench, std=1)
+
+
+def _experts(args: Namespace) -> None:
+    cases = experts_cases(args.layers, args.m, args.weights, args.skew)
+    bench = partial(bench_experts, layers=Layers(), peers=experts_peers(args.weights, args.peers))
+    _run(args, f"Experts with {args.weights} weights", cases, bench, WEIGHT_STD, 1 + args.weights.startswith("fp8"))
 
 
 def _run(

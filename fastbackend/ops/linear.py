@@ -149,6 +149,8 @@ def _product(x: Tensor, weight: Tensor | PackedWeight, out: Tensor | None, *opti
     operands: tuple[Any, ...]
     if not isinstance(weight, PackedWeight):
         new, into, operands = _gemm_op, _gemm_into_op, (weight,)
+    elif weight.experts is not None:
+        raise ValueError(f"weight must be [N, K], got the experts {list(weight.shape)}")
     elif weight.is_plain:
         new, into, operands = _gemm_op, _gemm_into_op, (weight.data,)
     else:

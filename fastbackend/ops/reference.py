@@ -1,11 +1,15 @@
 """What each op computes, in plain PyTorch. Arithmetic is fp32, or fp64 for fp64 inputs."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 SCALE_BLOCK = 128
 _LARGEST_E4M3 = 448
+
+Stack = Callable[[int], Tensor]  # an expert's matrix
 
 
 def _widen(tensor: Tensor) -> Tensor:
@@ -45,8 +49,82 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def gated_linear(x: Tensor, weight: Tensor, activation: str = "silu") -> Tensor:
     gate, up = F.linear(_widen(x), _widen(weight)).tensor_split(2, dim=-1)
-    activated = F.gelu(gate, approximate="tanh") if activation == "gelu_tanh" else F.silu(gate)
-    return (activated * up).to(x.dtype)
+    return _gate(gate, up, activation).to(x.dtype)
+
+
+def route(
+    logits: Tensor,
+    k: int,
+    sigmoid: bool = False,
+    renormalize: bool = True,
+    bias: Tensor | None = None,
+    groups: int = 1,
+    top_groups: int = 1,
+    scale: float = 1.0,
+) -> tuple[Tensor, Tensor]:
+    """Ties go to the lower index, and NaN counts as minus infinity."""
+
+    def best_first(values: Tensor) -> Tensor:
+        return values.masked_fill(values.isnan(), -torch.inf).sort(dim=-1, descending=True, stable=True).indices
+
+    logits = _widen(logits)
+    scores = logits.sigmoid() if sigmoid else logits.softmax(1)
+    merits = logits if bias is None else scores + bias
+    order = best_first(merits)
+    if top_groups < groups:
+        grouped = merits.masked_fill(merits.isnan(), -torch.inf).unflatten(1, (groups, -1))
+        counted = grouped.sort(descending=True).values[..., : 1 if bias is None else 2]
+        dropped = best_first(counted.sum(2)).argsort(1) >= top_groups
+        order = order.gather(1, dropped.gather(1, order // grouped.shape[2]).byte().argsort(dim=1, stable=True))
+    weights = scores.gather(1, order[:, :k])
+    if renormalize:
+        weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+    return weights * scale, order[:, :k].int()
+
+
+def local_ids(ids: Tensor, count: int, expert_map: Tensor | None) -> Tensor:
+    """Indices of the `count` experts that are here, and -1 for the rest."""
+    if expert_map is not None:
+        ids = F.pad(expert_map, (0, 1), value=-1)[local_ids(ids, len(expert_map), None)]
+    return ids.masked_fill((ids < 0) | (ids >= count), -1)
+
+
+def _gate(gate: Tensor, up: Tensor, activation: str) -> Tensor:
+    if activation == "swigluoai":
+        gate = gate.clamp(max=7)
+        return gate * torch.sigmoid(1.702 * gate) * (up.clamp(-7, 7) + 1)
+    return (F.gelu(gate, approximate="tanh") if activation == "gelu_tanh" else F.silu(gate)) * up
+
+
+def experts(
+    x: Tensor,
+    w13: Stack,
+    w2: Stack,
+    weights: Tensor,
+    ids: Tensor,
+    activation: str = "silu",
+    w13_bias: Tensor | None = None,
+    w2_bias: Tensor | None = None,
+    weight_input: bool = False,
+    e4m3: bool = False,
+) -> Tensor:
+    """`ids` are local. The gate's output and each expert's are rounded to the dtype of `x`."""
+
+    def product(rows: Tensor, matrix: Tensor) -> Tensor:
+        wide = _widen(rows)
+        if e4m3:
+            wide = dequantize(*quantize(rows, block=True)).to(wide.dtype)
+        return F.linear(wide, matrix.to(wide.dtype))
+
+    terms = x.new_zeros(*ids.shape, x.shape[1])
+    for expert in ids[ids >= 0].unique().tolist():
+        tokens, slots = (ids == expert).nonzero().unbind(1)
+        sums = product(x[tokens], w13(expert)) * (weights[tokens, slots, None] if weight_input else 1)
+        gate, up = (sums if w13_bias is None else sums + w13_bias[expert]).chunk(2, 1)
+        sums = product(_gate(gate, up, activation).to(x.dtype), w2(expert))
+        terms[tokens, slots] = (sums if w2_bias is None else sums + w2_bias[expert]).to(x.dtype)
+    factors = 1 if weight_input else weights.masked_fill(ids < 0, 0)[..., None]
+    return (_widen(terms) * factors).sum(1).to(x.dtype)
 
 
 def rms_norm(x: Tensor, weight: Tensor | None, eps: float, weight_offset: float = 0.0) -> Tensor:

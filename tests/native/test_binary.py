@@ -16,11 +16,14 @@ EVERYWHERE = {
     "plan_items_kernel": 1,
     "write_kv_kernel": 2 * 2,
     "quantize_kernel": 2,
+    "route_kernel": 4,
     "rms_norm_kernel": 2 * 10 * 2,
 }
 FAMILIES = {
     "sm_90a": {
         "gemm_kernel": sum(entry_point("gemm_format_sizes")()),
+        "grouped_kernel": entry_point("experts_kernel_count")(),
+        "sort_kernel": 1,
         "attention_kernel": 2 * (5 + 4),
         **EVERYWHERE,
     },
@@ -70,7 +73,7 @@ def test_every_kernel_waits_for_the_one_before(chip):
     assert [name for name, code in family(chip) if "ACQBULK" not in code] == []
 
 
-@pytest.mark.parametrize("name", ["gemm_kernel", "attention_kernel"])
+@pytest.mark.parametrize("name", ["gemm_kernel", "grouped_kernel", "attention_kernel"])
 def test_tma_feeds_unserialized_warpgroup_mmas(name):
     for mangled, code in family("sm_90a", name):
         assert "UTMALDG" in code and "GMMA" in code, mangled

@@ -10,6 +10,7 @@ import fastbackend
 
 from .batches import Batch
 from .memory import E4M3
+from .mixtures import FP8, PACKED, PLAIN, Mixture
 from .narrow import Format, random_weight
 
 
@@ -149,11 +150,29 @@ def with_e4m3_cache(make, device):
     return Call(call.op, call.writes, **call.arguments | caches, k_scale=_scale(device, 1), v_scale=_scale(device, 1))
 
 
+def route(device):
+    options = {"scoring": "sigmoid", "groups": 4, "top_groups": 2}
+    return Call(fastbackend.route, logits=_random(device, 5, 32), k=3, bias=_random(device, 32), **options)
+
+
+def experts(form, device, tokens=5, into=False):
+    layer = Mixture(device, form, count=4, hidden=128, inner=64, biased=True)
+    arguments = dict(zip(("x", "weights", "ids"), layer.inputs(tokens), strict=True), w13=layer.w13, w2=layer.w2)
+    arguments |= layer.options | {"expert_map": torch.tensor([2, 0, -1, 3], dtype=torch.int32, device=device)}
+    arguments |= {"out": _random(device, tokens, 128)} if into else {}
+    dense = {name: value.contiguous() for name, value in arguments.items() if isinstance(value, torch.Tensor)}
+    return Call(fastbackend.experts, ["out"] if into else [], **arguments | dense)
+
+
 CALLS = {
     "linear": linear,
     "gated_linear": gated_linear,
     "packed_linear": partial(packed_linear, Format("packed", "clustered")),
     "packed_int4_gated_linear": partial(packed_gated_linear, Format("int4", 128)),
+    "route": route,
+    "experts": partial(experts, PLAIN[0], into=True),
+    "experts_e4m3": partial(experts, FP8[0]),
+    "experts_fp4": partial(experts, PACKED[4]),
     "paged_attention": paged_attention,
     "planned_attention": partial(paged_attention, planned=True),
     "attention": attention,
@@ -182,11 +201,12 @@ GPU_CALLS = {
     "packed_fp4_large_linear": partial(packed_linear, Format("fp4", 16), m=1024, n=2048, k=1024),
     "e4m3_large_linear": partial(scaled_linear, m=4096, n=2048),
     "e4m3_large_gated_to_blocks": partial(scaled_gated_linear, m=4096, n=2048, out_block=True),
+    "experts_large_e4m3": partial(experts, FP8[0], tokens=1500),
     "split_attention": partial(paged_attention, requests=[(1, 5000), (2, 30)], planned=True, max_query_len=1),
     "prefill_attention": partial(paged_attention, requests=[(300, 2000)], planned=True, max_query_len=300),
 }
 _HOPPER_ONLY = (
-    *(name for name in GPU_CALLS if name.startswith("packed")),
+    *(name for name in GPU_CALLS if name.startswith(("packed", "experts"))),
     "e4m3_linear",
     "e4m3_gated_linear",
     "e4m3_large_linear",

@@ -181,7 +181,7 @@ def test_one_tensor_on_the_cpu(op):
             call.op(**{**call.arguments, name: tensor.cpu()})
 
 
-@pytest.mark.parametrize("op", [op for op in CALLS if "e4m3" not in op])
+@pytest.mark.parametrize("op", [op for op in CALLS if "e4m3" not in op and op != "route"])
 def test_fp32_runs_only_on_the_cpu(device, op):
     call = CALLS[op](device)
     call.arguments.update({name: tensor.float() for name, tensor in call.tensors.items() if tensor.is_floating_point()})

@@ -18,7 +18,14 @@ VALID = {
     "pack_int4": {"codes": CODES, "scales": CODES[:, :6].half(), "zeros": CODES[:, :6]},
     "pack_fp4": {"codes": CODES, "scales": CODES[:, :24]},
 }
-BAD_MATRICES = [extra_dimension, cut(0, 0), cut(1, 0), cut(1, 764), torch.Tensor.half, torch.Tensor.tolist]
+BAD_MATRICES = [
+    lambda matrix: matrix[None, None],
+    cut(0, 0),
+    cut(1, 0),
+    cut(1, 764),
+    torch.Tensor.half,
+    torch.Tensor.tolist,
+]
 BAD = [
     ("pack_weight", "weight", BAD_MATRICES),
     ("pack_int4", "codes", [*BAD_MATRICES, torch.Tensor.char, 16 * CODES]),

@@ -74,6 +74,14 @@ def test_constant_weight_waits_for_the_rest(argument):
 
 
 @pytest.mark.hopper
+@pytest.mark.parametrize("argument", ["x", "ids", "weights", "out"])
+def test_constant_experts_wait_for_the_rest(argument):
+    call = calls.CALLS["experts"]("cuda")
+    call.arguments["constant_weight"] = True
+    race(call, call.tensors[argument])
+
+
+@pytest.mark.hopper
 def test_a_second_launch_for_the_last_wave_waits_through_the_first():
     call = calls.linear("cuda", m=256, n=9600)  # 150 tiles
     config = GemmConfig(128, 128, 1, NOTHING, 6, tail=64)

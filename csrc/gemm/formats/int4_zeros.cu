@@ -1,12 +1,6 @@
-// 4-bit integers with a zero point beside each scale.
-#include "gemm/formats/int4.cuh"
+#include "gemm/formats/int4_zeros.cuh"
 
 namespace fastbackend::gemm {
-
-template <class Element, int kSpan>
-using ZerosCode = Int4Code<Element, Operands::kInt4Zeros, kSpan>;
-
-struct Int4ZerosFormat : NibbleFormat<ZerosCode, Operands::kInt4Zeros, 32, 128> {};
 
 Format int4_zeros() { return compile_format<Int4ZerosFormat>("int4_zeros"); }
 

@@ -1,4 +1,4 @@
-"""e2m1 values with block scales. csrc/gemm/formats/fp4.cu says why the bits lie where they do."""
+"""e2m1 values with block scales. csrc/gemm/formats/fp4.cuh says why the bits lie where they do."""
 
 import math
 
@@ -30,14 +30,17 @@ def layout_of(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Layout:
 
 
 def row_scales(global_scale: Tensor | float | None, codes: Tensor) -> Tensor:
-    """[N, 1], in fp64."""
+    """[rows in all, 1], in fp64."""
     if not isinstance(global_scale, Tensor):
         if global_scale is not None and not 0 < global_scale < math.inf:
             raise ValueError(f"global_scale must be positive and finite, got {global_scale}")
         global_scale = torch.tensor(global_scale or 1, dtype=torch.float64)
-    if global_scale.numel() != 1 and global_scale.shape not in ((len(codes),), (len(codes), 1)):
-        raise ValueError(f"global_scale must have one element or {len(codes)}, got shape {list(global_scale.shape)}")
-    return global_scale.detach().to(codes.device, torch.float64).reshape(-1, 1).expand(len(codes), 1)
+    rows = codes.shape[:-1]
+    if global_scale.numel() != 1 and global_scale.shape not in (rows[:1], rows, (*rows, 1)):
+        counts = len(codes) if codes.ndim == 2 else f"the shape [{len(codes)}] or {list(rows)}"
+        raise ValueError(f"global_scale must have one element or {counts}, got shape {list(global_scale.shape)}")
+    factors = global_scale.detach().to(codes.device, torch.float64).reshape(-1, 1)
+    return factors.repeat_interleave(rows.numel() // len(factors), 0)
 
 
 def _scale_byte(layout: Layout) -> tuple[int, int]:

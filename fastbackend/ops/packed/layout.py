@@ -65,17 +65,34 @@ class Layout(NamedTuple):
             yield slice(first, first + step), slice(UNIT_ROWS * first, UNIT_ROWS * (first + step))
 
 
-def check_matrix(name: str, matrix: Tensor, dtype: torch.dtype, k_multiple: int, gated: bool) -> tuple[int, int]:
+def check_matrix(
+    name: str, matrix: Tensor, dtype: torch.dtype, k_multiple: int, gated: bool
+) -> tuple[int, int, int | None]:
+    """Its rows in all, K, and E if it is a stack of experts."""
     if not isinstance(matrix, Tensor) or matrix.dtype != dtype:
         raise ValueError(f"{name} must be a {dtype} tensor, got {getattr(matrix, 'dtype', type(matrix).__name__)}")
-    if matrix.ndim != 2 or 0 in matrix.shape or matrix.shape[1] % k_multiple:
+    if matrix.ndim not in (2, 3) or 0 in matrix.shape or matrix.shape[-1] % k_multiple:
         raise ValueError(
-            f"{name} must be [N, K], not empty and with K a multiple of {k_multiple}, got {list(matrix.shape)}"
+            f"{name} must be [N, K] or [E, N, K], not empty and with K a multiple of {k_multiple}, "
+            f"got {list(matrix.shape)}"
         )
-    n, k = matrix.shape
+    n, k = matrix.shape[-2:]
     if gated and n % 16:
         raise ValueError(f"{name} must hold as many rows of gate as of up, a multiple of 8 each, got {n} in all")
-    return n, k
+    if matrix.ndim == 2:
+        return n, k, None
+    if n % UNIT_ROWS:
+        raise ValueError(f"{name} must have a multiple of {UNIT_ROWS} rows for each expert, got {n}")
+    return len(matrix) * n, k, len(matrix)
+
+
+def as_matrix(name: str, tensor: Tensor, codes: Tensor) -> Tensor:
+    """A tensor that has a row for each of `codes`, with those of all experts in one dimension."""
+    if codes.ndim == 2 or not isinstance(tensor, Tensor):
+        return tensor
+    if tensor.shape[:-1] != codes.shape[:-1]:
+        raise ValueError(f"{name} must be [{len(codes)}, {codes.shape[1]}, groups], got {list(tensor.shape)}")
+    return tensor.flatten(0, 1)
 
 
 def by_granule(matrix: Tensor, granules: int, columns: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""bf16 in 12 bits, with every bit kept. csrc/gemm/formats/lossless.cu describes a granule."""
+"""bf16 in 12 bits, with every bit kept. csrc/gemm/formats/lossless.cuh describes a granule."""
 
 import torch
 from torch import Tensor
