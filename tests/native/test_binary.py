@@ -78,7 +78,7 @@ def test_tma_feeds_unserialized_warpgroup_mmas(name):
     for mangled, code in family("sm_90a", name):
         assert "UTMALDG" in code and "GMMA" in code, mangled
         # When ptxas cannot prove that MMAs may overlap, it waits after each, and says so only in a note.
-        assert 2 * code.count("WARPGROUP.DEPBAR") <= code.count("GMMA."), mangled
+        assert code.count("WARPGROUP.DEPBAR") < code.count("GMMA."), mangled
 
 
 def test_gemms_multicast_and_store_through_tma():

@@ -1,4 +1,7 @@
 // The warps that gather a tile's tokens into the ring, with any scales. TMA cannot, so each lane copies 16 bytes.
+//
+// The stage's barrier completes only once the copies have landed, and no proxy fence lies between that and wgmma. PTX
+// does not promise that this is enough. FlashAttention-3's paged loads rely on the same.
 #pragma once
 
 #include "experts/params.h"
