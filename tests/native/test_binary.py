@@ -78,7 +78,9 @@ def test_tma_feeds_unserialized_warpgroup_mmas(name):
     for mangled, code in family("sm_90a", name):
         assert "UTMALDG" in code and "GMMA" in code, mangled
         # When ptxas cannot prove that MMAs may overlap, it waits after each, and says so only in a note.
-        assert code.count("WARPGROUP.DEPBAR") < code.count("GMMA."), mangled
+        # The formats that decode their weights wait after every two on purpose, and once more after a tile.
+        most = 0.75 if re.search("Lossless|Int4|Fp4", mangled) else 0.5
+        assert code.count("WARPGROUP.DEPBAR") <= most * code.count("GMMA."), mangled
 
 
 def test_gemms_multicast_and_store_through_tma():
