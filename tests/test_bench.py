@@ -28,8 +28,15 @@ CASE = GemmCase(4, Shape(64, 128))
 FIRST, SECOND, THIRD, FOURTH = (GemmConfig(*[size] * len(GemmConfig._fields)) for size in (32, 64, 128, 256))
 
 
+class CpuPool(Pool):
+    """On a CPU, torch 2.11 draws one bf16 value in 256 as zero, and such a matrix would not pack."""
+
+    def _draw(self, elements, fp8):
+        return super()._draw(elements, fp8) if fp8 else (self.std * torch.randn(elements)).bfloat16()
+
+
 def cpu_pool(std):
-    return Pool(std, "cpu", 1 << 15)
+    return CpuPool(std, "cpu", 1 << 15)
 
 
 def silu_and_mul(both):
@@ -237,7 +244,8 @@ def test_four_bit_weights_are_the_normal_matrix_rounded(weights, group_size):
 
 
 def test_packed_copies_are_disjoint_and_hold_the_escapes_asked_for():
-    inputs = GemmInputs(GemmCase(1, Shape(256, 1024, weights="packed"), Variant(escapes=1e-3)), Pool(1, "cpu", 1 << 20))
+    case = GemmCase(1, Shape(256, 1024, weights="packed"), Variant(escapes=1e-3))
+    inputs = GemmInputs(case, CpuPool(1, "cpu", 1 << 20))
     assert len({weight.data.data_ptr() for weight in inputs.weights}) == inputs.count >= 4
     last = inputs.weights[-1]
     assert not last.is_plain and torch.equal(last.unpack(), inputs.plain_weights[-1])

@@ -20,7 +20,8 @@ def doctor(monkeypatch, capsys):
     def run(*arguments):
         main(["doctor", *map(str, arguments)])
         report = " ".join(capsys.readouterr().out.split())
-        found = re.search(r" taken (.*) (?:ok|warning) left to stock (.*) (?:Problems found|All is well)", report)
+        end = "ok weights|Problems found|All is well"
+        found = re.search(rf" taken (.*) (?:ok|warning) left to stock (.*?) (?:{end})", report)
         assert found, report
         return "fastbackend took: {}. Left to stock: {}.".format(*found.groups())
 

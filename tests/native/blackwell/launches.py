@@ -15,7 +15,7 @@ class Launch(ctypes.Structure):
         ("kernel", ctypes.c_char_p),
         *((name, ctypes.c_int) for name in ("blocks", "threads", "shared_bytes", "cluster")),
         ("params_bytes", ctypes.c_size_t),
-        ("params", ctypes.c_int64 * 128),
+        ("params", ctypes.c_int64 * 256),
     )
 
 
