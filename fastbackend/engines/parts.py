@@ -2,6 +2,8 @@
 
 import os
 
+from fastbackend.ops.switches import is_on
+
 PARTS = ("attention", "linear", "fusion")
 DISABLE = "FASTBACKEND_DISABLE"
 PACK = "FASTBACKEND_PACK"
@@ -16,7 +18,4 @@ def disabled_parts() -> list[str]:
 
 
 def packs_weights() -> bool:
-    value = os.environ.get(PACK, "")
-    if value not in ("", "0", "1"):
-        raise ValueError(f"{PACK} must be 0, 1 or empty, got {value!r}")
-    return value == "1"
+    return is_on(PACK)

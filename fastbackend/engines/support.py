@@ -3,11 +3,10 @@
 Nothing here imports an engine.
 """
 
-import os
-
 import torch
 
 from fastbackend.ops.chips import BLACKWELL, HOPPER, max_head_size
+from fastbackend.ops.switches import EXPERIMENTAL, is_on
 
 EXPERIMENTAL_SM100 = "FASTBACKEND_EXPERIMENTAL_SM100"
 
@@ -21,10 +20,12 @@ _DTYPES = (torch.bfloat16, torch.float16)
 
 
 def experimental_sm100() -> bool:
-    value = os.environ.get(EXPERIMENTAL_SM100, "")
-    if value not in ("", "0", "1"):
-        raise ValueError(f"{EXPERIMENTAL_SM100} must be 0, 1 or empty, got {value!r}")
-    return value == "1"
+    return is_on(EXPERIMENTAL_SM100)
+
+
+def experimental_objection(feature: str) -> str | None:
+    """Keeps with stock what has not yet been shown, in an engine on a GPU, to be as right and no slower."""
+    return None if is_on(EXPERIMENTAL) else f"support for {feature} is experimental: {EXPERIMENTAL}=1 turns it on"
 
 
 def driver_cuda_version() -> tuple[int, int] | None:
