@@ -20,6 +20,7 @@ class Contender(NamedTuple):
     host_plan: timing.Call | None = None
     tolerance: float = TOLERANCE
     expected: Callable[[], Tensor] | None = None  # if it is a yardstick that computes something else
+    afresh: Callable[[], Tensor] | None = None  # if its calls change their inputs: the output of one on new inputs
 
 
 class Inputs(Protocol):
@@ -74,30 +75,35 @@ def one_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
-def measure(inputs: Inputs, makers: Mapping[str, Callable[[], Contender]]) -> dict[str, Measurement]:
+def measure(
+    inputs: Inputs, makers: Mapping[str, Callable[[], Contender]], effort: timing.Effort = timing.THOROUGH
+) -> dict[str, Measurement]:
     """Time the contenders in turn and check what the timed replays wrote. One that cannot run gets the reason."""
     measurements = {name: Measurement() for name in makers}
     contenders, graphs, plans = {}, {}, {}
     for name, make in makers.items():
         try:
             contender = make()
-            if contender.gpu_plan:
+            if contender.gpu_plan and effort.overheads:
                 plans[name] = timing.capture(contender.gpu_plan, _PLANS_IN_A_RUN)
-            graphs[name] = timing.capture(contender.call, inputs.count)
+            graph = timing.capture(contender.call, inputs.count)
+            if not contender.afresh:
+                graph.output.fill_(torch.nan)  # This also raises a launch error that the contender left unreported.
         except Exception as error:  # libraries refuse a case with exceptions of every type
             measurements[name].error = one_line(error)
         else:
-            contenders[name] = contender
-            graphs[name].output.fill_(torch.nan)
-    times = timing.replay_in_turn(graphs)
+            contenders[name], graphs[name] = contender, graph
+    times = timing.replay_in_turn(graphs, effort.rounds)
     for name, us in timing.replay_in_turn(plans, rounds=4).items():
         measurements[name].plan_us = us
     expected = inputs.expected()
     for name, contender in contenders.items():
         measurement = measurements[name]
         right = contender.expected() if contender.expected else expected
-        measurement.us, measurement.error = times[name], mismatch(graphs[name].output, right, contender.tolerance)
-        measurement.host_us = timing.host_time(contender.call, inputs.count)
-        if contender.host_plan:
-            measurement.plan_us = timing.host_time(contender.host_plan, 1)
+        output = contender.afresh() if contender.afresh else graphs[name].output
+        measurement.us, measurement.error = times[name], mismatch(output, right, contender.tolerance)
+        if effort.overheads:
+            measurement.host_us = timing.host_time(contender.call, inputs.count)
+            if contender.host_plan:
+                measurement.plan_us = timing.host_time(contender.host_plan, 1)
     return measurements

@@ -18,6 +18,17 @@ RUN_US = 2000
 ROUNDS = 12  # two, three or four graphs each take every place in the order equally often
 
 
+class Effort(NamedTuple):
+    """How long a case is measured for."""
+
+    run_us: float
+    rounds: int
+    overheads: bool  # whether planning and the host's time are measured too
+
+
+THOROUGH, QUICK = Effort(RUN_US, ROUNDS, True), Effort(1000, 4, False)
+
+
 class Graph(NamedTuple):
     replay: Callable[[], None]
     calls: int
@@ -75,6 +86,12 @@ def replay_in_turn(graphs: Mapping[Name, Graph], rounds: int = ROUNDS) -> dict[N
 def time_in_turn(calls: Mapping[Name, Call], count: int, rounds: int = ROUNDS) -> dict[Name, float]:
     """Capture a run of `count` calls of each callable, and replay the runs in turn."""
     return replay_in_turn({name: capture(call, count) for name, call in calls.items()}, rounds)
+
+
+def release_graphs() -> None:
+    """The memory of dead graphs is freed only on request, and asking after every case is slow."""
+    if torch.cuda.memory_reserved() > 32 << 30:
+        torch.cuda.empty_cache()
 
 
 def host_time(call: Call, count: int) -> float:
