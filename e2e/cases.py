@@ -13,6 +13,7 @@ from feature_checkpoints import DRAFT_TOKENS, write_draft_model, write_eagle3, w
 from four_bit_checkpoints import write_four_bit, write_four_bit_with_adapter
 from fp8_checkpoints import write_fp8
 from lora_adapter import write_adapter
+from mask_checkpoints import write_encoder, write_gemma3_with_tower
 
 from fastbackend.compare.engine import fixed_cache_arguments
 
@@ -157,6 +158,26 @@ _CASES = {
         lambda folder, device: write_adapter(folder), _EAGER, _PACKED, _SHORT, takes=(*_UNFUSED, "RoPE+KV write")
     ),
     "embeddings": Case(arguments=_EAGER | {"runner": "pooling"}, scenarios=(scenarios.embed,)),
+}
+_FP8_CACHE = {"kv_cache_dtype": "fp8"}
+_ENCODER = {"scenarios": (scenarios.embed,), "takes": ("attention x2", "linear"), "all_ours": False}
+_EXPERIMENTAL_ATTENTION = {
+    "llama4": Case(_random("llama4"), takes=(*_FUSED, "attention x2")),
+    "gemma3-images": Case(
+        write_gemma3_with_tower,
+        scenarios=(scenarios.with_an_image, scenarios.decode),
+        takes=(*_FUSED, "vision attention x2"),
+        all_ours=False,
+    ),
+    "gemma3-text-only": Case(write_gemma3_with_tower, {"language_model_only": True}, scenarios=_SHORT),
+    "vision-tower": _CASES["vision"]._replace(takes=(*_FUSED, "vision attention x2"), leaves=()),
+    **{name: Case(partial(write_encoder, name), **_ENCODER) for name in ("bert", "modernbert")},
+    "gemma3-fp8-cache": Case(_random("gemma3"), _FP8_CACHE, fp8=True, factor=2.0),
+    "qwen3.5-fp8-cache": _CASES["qwen3.5"]._replace(arguments=_CASES["qwen3.5"].arguments | _FP8_CACHE, fp8=True),
+}
+_CASES |= {
+    name: case._replace(variables=case.variables | {"FASTBACKEND_EXPERIMENTAL": "1"})
+    for name, case in _EXPERIMENTAL_ATTENTION.items()
 }
 # SGLang ignores Mistral's window, so that stock itself would fail there.
 _IN_SGLANG = (

@@ -23,7 +23,7 @@ _LLAMA_8B = json.loads((resolve_model("llama-3.1-8b").folder / "config.json").re
 _GEMMA = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
 _MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_interleaved": True}
 # Their norms scale by the weight plus one.
-_OFFSET_NORMS = ("gemma2", "gemma3_text", "qwen3_5_text")
+_OFFSET_NORMS = ("gemma2", "gemma3", "gemma3_text", "qwen3_5_text")
 
 
 def _heads(heads, kv_heads, size):
@@ -55,6 +55,11 @@ CONFIGS = {
     | _heads(8, 4, 256)
     | {"model_type": "gemma2", "attn_logit_softcapping": 10.0, "hidden_act": "gelu_pytorch_tanh"},
     "gemma3": _COMMON | _GEMMA | _heads(4, 1, 256) | {"model_type": "gemma3_text"},
+    # No experts. Its second layer has neither RoPE nor chunks, and stock needs chunks of whole pages.
+    "llama4": _COMMON
+    | _heads(10, 2, 128)
+    | {"model_type": "llama4_text", "attention_chunk_size": 320, "no_rope_layers": [1, 0], "floor_scale": 512}
+    | {"use_qk_norm": False, "moe_layers": [], "interleave_moe_layer_step": 3, "intermediate_size_mlp": 3072},
     # Its last two layers read the caches of the first two.
     "gemma4": _COMMON
     | _GEMMA
@@ -97,6 +102,7 @@ def random_model(settings, device, seed=0):
         else:  # biases and norm weights, which start out as constants that would hide a mistake
             parameter.add_(torch.randn_like(parameter), alpha=0.2)
     decoder, offset = model.get_decoder(), int(config.model_type in _OFFSET_NORMS)
+    decoder = getattr(decoder, "model", decoder)  # Llama 4 calls itself its decoder.
     if config.tie_word_embeddings:
         # Mixed signs in the last norm, or the likeliest next token would always be the current one.
         decoder.norm.weight.normal_(mean=-offset)

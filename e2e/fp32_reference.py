@@ -5,10 +5,12 @@ from in_engine import picture
 
 
 def load_reference(location, device, dtype=torch.float32):
-    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+    from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForImageTextToText
 
-    sees = hasattr(AutoConfig.from_pretrained(location), "vision_config")
-    kind = AutoModelForImageTextToText if sees else AutoModelForCausalLM
+    config = AutoConfig.from_pretrained(location)
+    kind = AutoModelForImageTextToText if hasattr(config, "vision_config") else AutoModelForCausalLM
+    if config.model_type.endswith("bert"):
+        kind = AutoModel
     # Only the eager implementation applies a soft cap.
     return kind.from_pretrained(location, dtype=dtype, attn_implementation="eager").to(device)
 
@@ -30,11 +32,13 @@ def load_rounded(location, device, fp8):
 
 def _logprobs(model, tokens):
     ids, image = torch.tensor([tokens], device=model.device), {}
-    if hasattr(model.config, "vision_config"):
+    if hasattr(model.config, "vision_config") and model.config.image_token_id in tokens:
         from transformers import AutoProcessor
 
         pixels = AutoProcessor.from_pretrained(model.name_or_path).image_processor(picture(), return_tensors="pt")
-        image = {**pixels.to(model.device), "mm_token_type_ids": (ids == model.config.image_token_id).int()}
+        pixels.pop("num_crops", None)
+        kinds = "token_type_ids" if model.config.model_type == "gemma3" else "mm_token_type_ids"
+        image = {**pixels.to(model.device), kinds: (ids == model.config.image_token_id).int()}
     with torch.backends.cudnn.flags(enabled=False):  # Its convolutions round to TF32.
         return model(ids, use_cache=False, **image).logits[0].float().log_softmax(-1)
 
@@ -62,6 +66,7 @@ def position_errors(model, requests, rounded=None):
 
 @torch.inference_mode()
 def embeddings(model, prompts):
-    """The last token's final state, at unit length."""
-    states = [model.model(torch.tensor([prompt], device=model.device)).last_hidden_state[0, -1] for prompt in prompts]
-    return torch.nn.functional.normalize(torch.stack(states).float()).cpu()
+    """The final state of a decoder's last token, or the mean of an encoder's, at unit length."""
+    states = (model.base_model(torch.tensor([prompt], device=model.device)).last_hidden_state[0] for prompt in prompts)
+    pooled = [rows.float().mean(0) if model.base_model is model else rows[-1].float() for rows in states]
+    return torch.nn.functional.normalize(torch.stack(pooled)).cpu()

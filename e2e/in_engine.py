@@ -52,6 +52,9 @@ def picture():
 
 def score_with_image(driver, before, afters, new_tokens):
     config = driver.llm.model_config.hf_config
-    image = [config.vision_start_token_id, config.image_token_id, config.vision_end_token_id]
+    if config.model_type == "gemma3":
+        image = [config.boi_token_index]
+    else:
+        image = [config.vision_start_token_id, config.image_token_id, config.vision_end_token_id]
     prompts = [before + image + after for after in afters]
     return driver.score(prompts, [new_tokens] * len(prompts), True, image=picture())

@@ -26,6 +26,7 @@ SCORED = [(name, scenario) for name, case in CASES.items() for scenario in case.
 # The others are about a feature, not about rounding.
 _WITH_STOCK = ("smollm2", "ngram", "invariant", "lora", "fp8-online", "fp8-tensors", "fp8-static", "fp8-channels")
 _WITH_STOCK += ("fp8-blocks", "w4a16", *CONFIGS)
+_WITH_STOCK += ("gemma3-images", "gemma3-text-only", "vision-tower", "gemma3-fp8-cache", "qwen3.5-fp8-cache")
 
 
 def assert_within(factor, mine, theirs, whose, sound):
@@ -63,7 +64,7 @@ def test_as_accurate_as_stock(engines, case, scenario):
     assert_within(factor, mine, stock, "stock", sound)
 
 
-@pytest.mark.parametrize("case", present("embeddings"))
+@pytest.mark.parametrize("case", present("embeddings", "bert", "modernbert"))
 def test_embeddings(engines, case):
     prompts, vectors = zip(*engines.outcome(case, OURS, embed).requests, strict=True)
     exact = embeddings(engines.reference(case), prompts)
