@@ -14,12 +14,13 @@ EXPERTS = dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=256)
 
 
 @pytest.fixture
-def doctor(monkeypatch, capsys):
+def doctor(monkeypatch, capfd):
+    """Not capsys: the first engine of a process asks stdout for its file descriptor."""
     monkeypatch.setattr("fastbackend.cli.doctor.self_test", lambda *_: [])
 
     def run(*arguments):
         main(["doctor", *map(str, arguments)])
-        report = " ".join(capsys.readouterr().out.split())
+        report = " ".join(capfd.readouterr().out.split())
         end = "ok weights|Problems found|All is well"
         found = re.search(rf" taken (.*) (?:ok|warning) left to stock (.*?) (?:{end})", report)
         assert found, report
