@@ -2,7 +2,6 @@
 
 import json
 import secrets
-import socket
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -22,12 +21,11 @@ from fastbackend.compare.engine import (
     variant_environment,
 )
 from fastbackend.compare.process import Child
+from fastbackend.compare.server import HOST, VLLM, flags, free_port
 from fastbackend.compare.trace import Kernel, read_kernels, write_profile
 
 CAPITALS = {"France": "Paris", "Japan": "Tokyo", "Italy": "Rome"}
-HOST = "127.0.0.1"
-# The `vllm` command, reached without needing its script on PATH.
-VLLM_SERVE = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", SMOLLM2]
+VLLM_SERVE = [*VLLM, "serve", SMOLLM2]
 _ADMIN_KEY = secrets.token_hex()  # SGLang 1.0.1 profiles only a server that was started with one.
 _HEADERS = {"Content-Type": "application/json", "Authorization": f"Bearer {_ADMIN_KEY}"}
 
@@ -36,17 +34,6 @@ class Served(NamedTuple):
     answers: dict[str, str]
     kernels: list[Kernel]
     log: str
-
-
-def _flags(arguments):
-    for name, value in arguments.items():
-        flag = name.replace("_", "-")
-        if isinstance(value, bool):
-            yield f"--{flag}" if value else f"--no-{flag}"
-        elif isinstance(value, list):
-            yield from (f"--{flag}", *map(str, value))
-        else:
-            yield from (f"--{flag}", json.dumps(value) if isinstance(value, dict) else str(value))
 
 
 def fetch(port, method, path, body=None):
@@ -70,10 +57,9 @@ def _is_up(port):
 @contextmanager
 def serving(command, arguments, variables, log):
     """Yields a server that has the plugin on and is up, and its port."""
-    with socket.create_server((HOST, 0)) as free:
-        port = free.getsockname()[1]
-    flags = _flags({"host": HOST, "port": port} | arguments | ENGINE_ARGUMENTS)
-    with closing(Child([*command, *flags], variant_environment(OURS) | variables, log)) as server:
+    port = free_port()
+    command = [*command, *flags({"host": HOST, "port": port} | arguments | ENGINE_ARGUMENTS)]
+    with closing(Child(command, variant_environment(OURS) | variables, log)) as server:
         server.wait_until(lambda: _is_up(port), time.monotonic() + TIMEOUT, "starting")
         yield server, port
 

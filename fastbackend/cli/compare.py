@@ -16,10 +16,13 @@ from fastbackend.cli.common import json_object, output_file, positive, require_g
 from fastbackend.compare.comparison import Comparison, Settings
 from fastbackend.compare.engine import OURS, PARTS, STOCK
 from fastbackend.compare.report import print_report, write_chart
+from fastbackend.compare.serving import RUN_SECONDS, Serving
+from fastbackend.compare.serving_report import print_serving_report
 from fastbackend.compare.workloads import WORKLOADS
 from fastbackend.engines.support import ENGINE_NAMES
 
 _CHART_SUFFIXES = (".png", ".svg", ".pdf")
+_SERVED_WORKLOAD = "mixed"
 
 
 def _above_zero(text: str) -> float:
@@ -37,7 +40,14 @@ def add_parser(subparsers: Any) -> None:
     add("--engine", choices=ENGINE_NAMES, default=Settings.engine, help="default: %(default)s")
     sizes = ", ".join(f"{name} ({workload})" for name, workload in WORKLOADS.items())
     names: dict[str, Any] = {"nargs": "+", "choices": WORKLOADS, "metavar": "NAME"}
-    add("--workloads", **names, default=list(WORKLOADS), help=f"default: all of {sizes}")
+    add("--workloads", **names, help=f"default: all of {sizes}, or with --request-rate only {_SERVED_WORKLOAD}")
+    add(
+        "--request-rate",
+        type=_above_zero,
+        metavar="RATE",
+        help="run `vllm serve` under `vllm bench serve`, at this many requests a second and with no warm-up",
+    )
+    add("--requests", type=positive, metavar="N", help=f"of a run at that rate (default: those of {RUN_SECONDS} s)")
     add(
         "--repeats",
         type=positive,
@@ -72,6 +82,17 @@ def add_parser(subparsers: Any) -> None:
 
 def _check_options(options: argparse.Namespace) -> None:
     """Refuse now what would otherwise fail after minutes of timing."""
+    if options.requests and not options.request_rate:
+        raise ValueError("--requests needs --request-rate")
+    offline = {
+        "--engine sglang": options.engine != "vllm",
+        "--short-warm-up": options.short_warm_up,
+        "--profile": options.profile,
+        "--chart": options.chart,
+        "lora_path in --engine-args": "lora_path" in options.engine_args,
+    }
+    if options.request_rate and (given := [name for name, value in offline.items() if value]):
+        raise ValueError(f"--request-rate does not go with {' or '.join(given)}")
     if options.together and options.kv_cache_gib is None:
         raise ValueError("--together needs --kv-cache-gib: at its own cache size, one engine fills the GPU")
     if extra := [name for name in options.profile if name not in options.workloads]:
@@ -84,6 +105,7 @@ def _check_options(options: argparse.Namespace) -> None:
 
 def run(options: argparse.Namespace) -> None:
     model = resolve_model(options.model)
+    options.workloads = options.workloads or ([_SERVED_WORKLOAD] if options.request_rate else list(WORKLOADS))
     _check_options(options)
     require_gpu()
     if not find_spec(engine := options.engine):
@@ -104,9 +126,29 @@ def run(options: argparse.Namespace) -> None:
         short_warm_up=options.short_warm_up,
         pack=options.pack,
     )
+    if options.request_rate:
+        serving = Serving(settings, options.request_rate, options.requests)
+        _measure(serving, options.json)
+        print_serving_report(serving, stdout())
+        _raise_failures(serving)
+        return
     comparison = Comparison(settings)
-    status = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
-    status.print(f"Logs and profiles go to {settings.output}")
+    _measure(comparison, options.json)
+    print_report(comparison, stdout())
+    if options.chart and comparison.sides[STOCK].timings:
+        write_chart(comparison, options.chart)
+    _raise_failures(comparison)
+    if not comparison.sides[STOCK].timings:
+        raise ValueError("--workloads: none of them fits the model's context")
+
+
+def _stderr() -> Console:
+    return Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+
+
+def _measure(comparison: Comparison | Serving, json: Path | None) -> None:
+    status = _stderr()
+    status.print(f"Logs and profiles go to {comparison.settings.output}")
     columns = BarColumn(), TimeElapsedColumn(), "{task.description}"
     with Progress(*columns, console=status, transient=True, disable=not status.is_terminal) as progress:
         task = progress.add_task("", total=1)
@@ -115,20 +157,17 @@ def run(options: argparse.Namespace) -> None:
             progress.update(task, description=doing, completed=done)
             if progress.disable:
                 status.print(f"{progress.tasks[0].elapsed:4.0f} s  {done:4.0%}  {doing}")
-            if options.json:
-                comparison.write_json(options.json)
+            if json:
+                comparison.write_json(json)
 
         comparison.run(on_step)
+    if json:
+        comparison.write_json(json)
 
-    print_report(comparison, stdout())
-    if options.json:
-        comparison.write_json(options.json)
-    if options.chart and comparison.sides[STOCK].timings:
-        write_chart(comparison, options.chart)
+
+def _raise_failures(comparison: Comparison | Serving) -> None:
     failed = {variant: side for variant, side in comparison.sides.items() if side.error}
     for variant, side in failed.items():
-        status.print(f"\nThe end of the log of {variant}:\n{side.log_tail}")
+        _stderr().print(f"\nThe end of the log of {variant}:\n{side.log_tail}")
     if failed:
         raise RuntimeError("; ".join(f"{variant} {side.error}" for variant, side in failed.items()))
-    if not comparison.sides[STOCK].timings:
-        raise ValueError("--workloads: none of them fits the model's context")

@@ -3,11 +3,9 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import partial
-from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +19,8 @@ from fastbackend.compare.engine import (
     variant_arguments,
     variant_environment,
 )
-from fastbackend.compare.process import ChildError
 from fastbackend.compare.trace import write_profile
+from fastbackend.compare.turns import OnStep, Step, take_turns
 from fastbackend.compare.workloads import Run, Timing, Workload
 from fastbackend.engines.parts import PACK
 
@@ -107,27 +105,11 @@ class Comparison:
         }
         path.write_text(json.dumps(report, indent=2) + "\n")
 
-    def run(self, on_step: Callable[[str, float], None] = lambda doing, done: None) -> None:
-        """`on_step` is told what comes next and the share of the steps that are done."""
-        settings = self.settings
-        settings.output.mkdir(parents=True, exist_ok=True)
-        steps, done = list(self._steps()), 0
-        for first in range(0, len(self.sides), settings.together):
-            with ExitStack() as stack:
-                variants = settings.variants[first : first + settings.together]
-                engines = {variant: stack.enter_context(closing(self._start(variant))) for variant in variants}
-                # Engines take turns at each step, so that a drift in the GPU's clocks falls on all of them.
-                for (doing, step), (variant, engine) in product(steps, engines.items()):
-                    side = self.sides[variant]
-                    if side.error is None:
-                        on_step(f"{variant}: {doing}", done / (len(steps) * len(self.sides)))
-                        try:
-                            step(variant, engine)
-                        except ChildError as error:
-                            side.error, side.log_tail = str(error), error.tail
-                    done += 1
+    def run(self, on_step: OnStep = lambda doing, done: None) -> None:
+        self.settings.output.mkdir(parents=True, exist_ok=True)
+        take_turns(self.sides, self.settings.together, self._start, list(self._steps()), on_step)
 
-    def _steps(self) -> Iterator[tuple[str, Callable[[str, Engine], None]]]:
+    def _steps(self) -> Iterator[Step]:
         yield "starting", self._describe
         for name in self.settings.workloads:
             for repeat in range(self.settings.repeats + 1):

@@ -19,7 +19,7 @@ def _title(comparison: Comparison) -> str:
     return f"{model}, {facts['device']}, {ENGINE_NAMES[engine]} {facts[engine]}" if facts else model
 
 
-def _table(labels: list[str], figures: list[str]) -> Table:
+def figures_table(labels: list[str], figures: list[str]) -> Table:
     table = Table(*labels, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for heading in figures:
         table.add_column(heading, justify="right")
@@ -31,7 +31,7 @@ def _latency(latency: Latency | None, digits: int) -> str:
 
 
 def _speed_table(comparison: Comparison) -> Table:
-    table = _table(
+    table = figures_table(
         ["Workload", "Engine"], ["Seconds", "Tokens/s", "TTFT ms\nmedian/p99", "ITL ms\nmedian/p99", "Speed-up"]
     )
     for name in comparison.settings.workloads:
@@ -53,7 +53,9 @@ def _speed_table(comparison: Comparison) -> Table:
 
 
 def _engine_table(comparison: Comparison) -> Table:
-    table = _table(["Engine"], ["KV cache\ntokens", "Log-prob difference\nmean/max", "Same top\ntoken", "Positions"])
+    table = figures_table(
+        ["Engine"], ["KV cache\ntokens", "Log-prob difference\nmean/max", "Same top\ntoken", "Positions"]
+    )
     stock = comparison.sides[STOCK].engine.get("cache_tokens")
     for variant, side in comparison.sides.items():
         if not (tokens := side.engine.get("cache_tokens")):
