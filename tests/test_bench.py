@@ -269,7 +269,7 @@ def test_a_seed_draws_the_same_sizes_in_every_format_and_all_variants():
     ("weights", "bits"), [("bf16", 16), ("fp8", 8), ("fp8-block", 8), ("packed", 12), ("int4-zeros", 4), ("fp4", 4)]
 )
 def test_bench_experts_counts_only_the_experts_that_are_chosen(cpu_commands, monkeypatch, tmp_path, weights, bits):
-    monkeypatch.setattr(timing, "run_length", lambda flops, traffic: 4)
+    monkeypatch.setattr(timing, "run_length", lambda *sizes: 4)
     figures = tmp_path / "experts.json"
     command = f"bench experts --layers 128/64/8/2 -m 3 --skew 1000 --json {figures} --weights {weights} --peers"
     assert main(command.split()) == 0
@@ -282,7 +282,7 @@ def test_bench_experts_counts_only_the_experts_that_are_chosen(cpu_commands, mon
     [
         ("--layers 128x64", "must be H/I/E/k"),
         ("--layers 128/64/2/3", "k at most E"),
-        ("--weights fp4 --peers triton", "--peers must be empty"),
+        ("--weights fp4 --peers triton", "--peers must be among vllm"),
     ],
 )
 def test_bench_experts_refuses(capsys, options, message):
@@ -476,7 +476,7 @@ def test_headers_give_the_same_shapes_as_the_config(tmp_path):
         "gemm --shapes 4096x4096 -m 16",
         *(f"gemm --shapes 28672x4096 -m 16 --weights {weights} --peers" for weights in ("packed", "int4")),
         "attention --cases 8x1/4096 --peers",
-        "experts --layers 2048/768/128/8 -m 32 --peers",
+        "experts --layers 2048/768/128/8 -m 32 --skew 0 --peers",
     ],
 )
 def test_measured_speeds_lie_under_the_measured_roofs(command, tmp_path):

@@ -52,7 +52,7 @@ def _of_config(config: Any) -> Format | None:
     return None
 
 
-def _field(path: Path, name: str) -> Any:
+def config_field(path: Path, name: str) -> Any:
     try:
         settings = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
@@ -69,9 +69,9 @@ def stored_format(model: str) -> Format:
     path = model_files(model)[0]
     if path.suffix == ".safetensors":
         return Format("bf16")
-    config = _field(path, "quantization_config")
+    config = config_field(path, "quantization_config")
     if config is None and (modelopt := path.with_name("hf_quant_config.json")).is_file():
-        config = _field(modelopt, "quantization")
+        config = config_field(modelopt, "quantization")
     if found := _of_config(config):
         return found
     warnings.warn(f"No format of --weights matches the quantization of {model}, so it is read as bf16", stacklevel=2)

@@ -101,7 +101,7 @@ def add_parser(subparsers: Any) -> None:
     attention.add_argument("--fp8", action="store_true", help="an e4m3 cache, which of the peers only FA3 is given")
     attention.set_defaults(run=_attention)
 
-    experts = kernels.add_parser("experts", parents=[shared], help="route and experts against vLLM's Triton kernels")
+    experts = kernels.add_parser("experts", parents=[shared], help="route and experts against vLLM's")
     experts.add_argument(
         "--layers", nargs="+", default=[], metavar="H/I/E/k",
         help="hidden size, an expert's inner size, experts, and how many a token takes (default: three models')",
@@ -109,10 +109,14 @@ def add_parser(subparsers: Any) -> None:
     experts.add_argument("-m", "--m", type=positive, nargs="+", help="tokens (default: from 1 to several thousand)")
     experts.add_argument("--weights", choices=FORMATS, default="bf16", help="fp4 is MXFP4 (default: %(default)s)")
     experts.add_argument(
-        "--skew", type=_skew, nargs="+", default=[0], metavar="S",
-        help="how far the experts' mean logits spread: at 0 all are alike, at 100 tokens agree (default: 0)",
+        "--skew", type=_skew, nargs="+", default=[0, 1], metavar="S",
+        help="how far the experts' mean logits spread: at 0 all are alike, at 100 tokens agree (default: 0 1)",
     )  # fmt: skip
-    experts.add_argument("--peers", nargs="*", choices=list(EXPERTS_PEERS), help="default: those installed")
+    experts.add_argument(
+        "--peers", nargs="*", choices=list(EXPERTS_PEERS),
+        help="vllm is the kernels that vLLM picks, and tuned is triton after a search that compiles for minutes. "
+        "Default: vllm, and triton for bf16 and FP8, if vLLM is installed",
+    )  # fmt: skip
     experts.set_defaults(run=_experts)
 
 

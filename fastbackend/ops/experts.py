@@ -13,6 +13,7 @@ from fastbackend.ops.gemm_config import Kind, Operands
 from fastbackend.ops.library import define_op, entry_point, launch
 from fastbackend.ops.packed.layout import Layout
 from fastbackend.ops.packed.weight import PackedWeight
+from fastbackend.ops.tuning import lookup_experts
 
 ACTIVATIONS = "silu", "gelu_tanh", "swigluoai"
 
@@ -40,7 +41,10 @@ def _plan(
         return 0, ExpertsConfig(16, 128, 1, False, 128, 1, False)
     up, down = operands_of(w13_kind, 2 * inner, hidden, w13_scale), operands_of(w2_kind, hidden, inner, w2_scale)
     pairs = max(1, ids_shape.numel() * count // all_experts)
-    config = choose(pairs, count, up, down, torch.cuda.get_device_properties(device).multi_processor_count)
+    gpu = torch.cuda.get_device_properties(device)
+    config = lookup_experts(gpu.name, pairs, count, up, down) or choose(
+        pairs, count, up, down, gpu.multi_processor_count
+    )
     return entry_point("experts_workspace_bytes")(*ids_shape, count, hidden, inner, w13_scale is not None), config
 
 

@@ -1,13 +1,18 @@
 """The ways to run a layer of experts, and the choice among them. The host knows only an expert's average load."""
 
+from collections.abc import Iterator
 from functools import cache
 from typing import NamedTuple
 
-from fastbackend.ops.gemm_config import Kind, Operands
+from fastbackend.ops.gemm_config import FORMATS, Kind, Operands
 from fastbackend.ops.library import entry_point
+
+# Tokens are always rounded in blocks. One scale for a whole expert runs as "fp8-block".
+EXPERTS_FORMATS = FORMATS | {"fp8": Kind.E4M3_TOKEN_BLOCKS}
 
 # From here the epilogue is short beside a tile, and 256 rows by 128 tokens beat 128 by 256.
 _LONG_K = 4096
+_MOST_CTAS = 4096
 
 
 class Tile(NamedTuple):
@@ -34,6 +39,32 @@ def tiles(operands: Operands) -> tuple[Tile, ...]:
     return tuple(Tile(fields[i], fields[i + 1], bool(fields[i + 2])) for i in range(0, len(fields), 3))
 
 
+def widths(up: Operands, down: Operands) -> list[int]:
+    """The numbers of tokens in a tile that both products have a kernel for."""
+    return sorted({tile.tokens for tile in tiles(up)} & {tile.tokens for tile in tiles(down)})
+
+
+def launches(operands: Operands, tokens: int, sm_count: int) -> Iterator[tuple[int, int, bool]]:
+    """The rows, CTAs and `half_sm` that are worth measuring for one product."""
+    for tile in sorted(tile for tile in tiles(operands) if tile.tokens == tokens):
+        yield tile.rows, sm_count, False
+        if tile.fits_twice:
+            yield from ((tile.rows, sm_count, True), (tile.rows, 2 * sm_count, True))
+
+
+def problem(config: ExpertsConfig, up: Operands, down: Operands) -> str | None:
+    """Why no kernel runs this way, or None if one does. A sound config is right for any routing."""
+    for operands, (rows, ctas, half_sm) in (up, config[1:4]), (down, config[4:]):
+        tile = next((tile for tile in tiles(operands) if tile[:2] == (rows, config.tokens)), None)
+        if tile is None:
+            return f"these weights have no kernel for tiles of {rows} by {config.tokens}"
+        if half_sm not in (False, tile.fits_twice):
+            return f"half_sm must be 0, or 1 for a kernel that fits twice on an SM, got {half_sm}"
+        if not 1 <= ctas <= _MOST_CTAS:
+            return f"a launch must have 1 to {_MOST_CTAS} CTAs, got {ctas}"
+    return None
+
+
 def _launch(operands: Operands, tokens: int, load: float, token_tiles: float, sm_count: int) -> tuple[int, int, bool]:
     shortest, *taller = sorted(tile for tile in tiles(operands) if tile.tokens == tokens)
     # A taller tile reads its tokens less often, and in e4m3 it is the faster format.
@@ -44,15 +75,20 @@ def _launch(operands: Operands, tokens: int, load: float, token_tiles: float, sm
     return tile.rows, sm_count * (1 + twice), tile.fits_twice
 
 
-def choose(pairs: int, experts: int, up: Operands, down: Operands, sm_count: int) -> ExpertsConfig:
-    """For `pairs` of a token and an expert, which on average `experts` divide among them."""
-    load = pairs / experts
-    widths = sorted({tile.tokens for tile in tiles(up)} & {tile.tokens for tile in tiles(down)})
-    # Nearly every expert should fit in one tile. Spare tokens cost more where weights are decoded.
-    room = load + (3 if up.kind >= Kind.LOSSLESS else 5) * load**0.5
-    tokens = next((width for width in widths if width >= room), widths[-1])
+def _width(load: float, up: Operands, down: Operands) -> int:
     if up.kind == down.kind == Kind.SIXTEEN_BITS and load > 256 and min(up.k, down.k) >= _LONG_K:
-        tokens = 128
+        return 128
+    # Nearly every expert should fit in one tile. Spare tokens cost more where weights are decoded.
+    room, known = load + (3 if up.kind >= Kind.LOSSLESS else 5) * load**0.5, widths(up, down)
+    return next((width for width in known if width >= room), known[-1])
+
+
+def choose(
+    pairs: int, experts: int, up: Operands, down: Operands, sm_count: int, tokens: int | None = None
+) -> ExpertsConfig:
+    """For `pairs` of a token and an expert, which on average `experts` divide among them. `tokens` fixes the width."""
+    load = pairs / experts
+    tokens = tokens or _width(load, up, down)
     token_tiles = max(experts * (1 - (1 - 1 / experts) ** pairs), pairs / tokens)
-    launches = (_launch(operands, tokens, load, token_tiles, sm_count) for operands in (up, down))
-    return ExpertsConfig(tokens, *next(launches), *next(launches))
+    both = (_launch(operands, tokens, load, token_tiles, sm_count) for operands in (up, down))
+    return ExpertsConfig(tokens, *next(both), *next(both))

@@ -1,7 +1,6 @@
 """Finds the fastest GEMM config of a case by measuring."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -11,6 +10,7 @@ from fastbackend.bench.gemm_case import GemmCase
 from fastbackend.bench.gemm_inputs import GemmInputs, narrow_weight
 from fastbackend.bench.measure import mismatch, one_line
 from fastbackend.bench.pool import Pool
+from fastbackend.bench.search import Trial
 from fastbackend.bench.shapes import LM_HEAD, Shape
 from fastbackend.ops.gemm_config import FORMATS, GemmConfig, Operands
 from fastbackend.ops.linear import run_gemm
@@ -27,14 +27,6 @@ _FINALISTS = 3
 _FINALIST_MARGIN = 1.05
 
 
-@dataclass
-class Trial:
-    config: GemmConfig
-    us: float | None = None
-    final_us: float | None = None  # from the closer second round
-    error: str | None = None
-
-
 def tuning_sizes(layers: Iterable[tuple[str, Shape]], tokens: Sequence[int]) -> dict[Shape, list[int]]:
     """The values of M to measure for each distinct shape of these named layers."""
     sizes: dict[Shape, set[int]] = {}
@@ -49,7 +41,9 @@ def operands_of(case: GemmCase, pool: Pool) -> Operands:
     return Operands(FORMATS[case.shape.weights], case.shape.n, case.shape.k)
 
 
-def tune_case(case: GemmCase, configs: Sequence[GemmConfig], pool: Pool) -> tuple[Trial | None, list[Trial]]:
+def tune_case(
+    case: GemmCase, configs: Sequence[GemmConfig], pool: Pool
+) -> tuple[Trial[GemmConfig] | None, list[Trial[GemmConfig]]]:
     """The fastest config whose output is right, and a trial for each of `configs` in their order."""
     inputs = GemmInputs(case, pool, _RUN_US)
     out = inputs.x.new_empty(case.m, case.shape.outputs, dtype=case.variant.dtype)
