@@ -7,7 +7,7 @@ import json
 import logging
 import sys
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -16,7 +16,13 @@ from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.worker.worker_base import WorkerBase
 
-from fastbackend.doctor.vllm_stand_ins import add_lora, marlin_anywhere, pretend_first_rank, pretend_hopper
+from fastbackend.doctor.vllm_stand_ins import (
+    add_lora,
+    experts_anywhere,
+    marlin_anywhere,
+    pretend_first_rank,
+    pretend_hopper,
+)
 
 _META = torch.device("meta")
 
@@ -74,7 +80,10 @@ def _main(store: str, settings: str, *flags: str) -> None:
     if config.speculative_config and config.speculative_config.draft_model_config is not config.model_config:
         logger.info("fastbackend did not build the drafter")
     try:
-        with nullcontext() if current_platform.is_cuda() else marlin_anywhere():
+        with ExitStack() as stack:
+            if not current_platform.is_cuda():
+                stack.enter_context(marlin_anywhere())
+                stack.enter_context(experts_anywhere())
             _Worker(config, 0, 0, f"file://{store}").load_model()
     except Exception as error:
         if current_platform.is_cuda() or not config.model_config.quantization:

@@ -4,6 +4,8 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from importlib import import_module
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -22,6 +24,14 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from fastbackend.engines.hooks import replaced
 from fastbackend.ops.chips import HOPPER
+
+# By the module that chooses for a format: its function, and a kernel that a Hopper has.
+_EXPERTS_KERNELS = {
+    "unquantized": ("select_unquantized_moe_backend", "UnquantizedMoeBackend.TRITON"),
+    "fp8": ("select_fp8_moe_backend", "Fp8MoeBackend.TRITON"),
+    "mxfp4": ("select_mxfp4_moe_backend", "Mxfp4MoeBackend.MARLIN"),
+    "int_wna16": ("select_wna16_moe_backend", "WNA16MoEBackend.MARLIN"),
+}
 
 
 def pretend_first_rank(config: VllmConfig, store: str) -> None:
@@ -64,7 +74,6 @@ def pretend_hopper() -> None:
     current_platform.get_punica_wrapper = lambda: "vllm.lora.punica_wrapper.punica_cpu.PunicaWrapperCPU"
     _pretend_default_passes()
     _pretend_cutlass()
-    _pretend_experts_kernel()
 
 
 @contextmanager
@@ -83,6 +92,51 @@ def marlin_anywhere() -> Iterator[None]:
             for question in {"is_supported", "can_implement"} & vars(marlin).keys():
                 stack.enter_context(replaced(marlin, question, staticmethod(lambda *_: (True, None))))
         yield
+
+
+@contextmanager
+def experts_anywhere() -> Iterator[None]:
+    """Likewise for experts. The kernel only decides how they are padded, and is never made."""
+    from vllm.model_executor.layers.fused_moe.experts.marlin_moe import MarlinExperts
+    from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+    from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
+
+    stock_get = RoutedExperts._get_quant_method
+
+    class QuantizedMoEMethod(UnquantizedFusedMoEMethod):
+        """For a format that has no stand-in, and that the plugin does not take."""
+
+    def get_quant_method(layer: Any, *args: Any) -> Any:
+        try:
+            return stock_get(layer, *args)
+        except (NotImplementedError, ValueError):
+            return QuantizedMoEMethod(layer.moe_config)
+
+    with ExitStack() as stack:
+        stack.enter_context(replaced(RoutedExperts, "_get_quant_method", get_quant_method))
+        stack.enter_context(replaced(type(current_platform), "num_compute_units", staticmethod(lambda *_: 132)))
+        for oracle, (chooser, kernel) in _EXPERTS_KERNELS.items():
+            home = import_module(f"vllm.model_executor.layers.fused_moe.oracle.{oracle}")
+            stock, choice = getattr(home, chooser), (attrgetter(kernel)(home), MarlinExperts)
+            stand_in = partial(lambda choice, *_, **__: choice, choice)
+            stack.enter_context(_replaced_everywhere(chooser, stock, stand_in))
+        yield
+
+
+@contextmanager
+def _replaced_everywhere(name: str, stock: object, stand_in: object) -> Iterator[None]:
+    """In each of vLLM's modules that has imported it by name, or does so inside this context."""
+
+    def swap(old: object, new: object) -> None:
+        for path, module in list(sys.modules.items()):
+            if path.startswith("vllm.") and vars(module).get(name) is old:
+                vars(module)[name] = new
+
+    swap(stock, stand_in)
+    try:
+        yield
+    finally:
+        swap(stand_in, stock)
 
 
 def _pretend_default_passes() -> None:
@@ -110,14 +164,3 @@ def _pretend_cutlass() -> None:
     for name, module in list(sys.modules.items()):
         if name.startswith("vllm.") and vars(module).get("cutlass_fp8_supported") is stock:
             vars(module)["cutlass_fp8_supported"] = lambda: True
-
-
-def _pretend_experts_kernel() -> None:
-    """vLLM has none for this platform. Experts are only counted, so their format does not matter."""
-    from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as unquantized
-    from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
-    from vllm.model_executor.layers.fused_moe.oracle.unquantized import UnquantizedMoeBackend
-    from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
-
-    unquantized.select_unquantized_moe_backend = lambda *_, **__: (UnquantizedMoeBackend.TRITON, TritonExperts)
-    RoutedExperts._get_quant_method = lambda layer, *_: unquantized.UnquantizedFusedMoEMethod(layer.moe_config)

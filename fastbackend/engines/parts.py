@@ -4,7 +4,7 @@ import os
 
 from fastbackend.ops.switches import is_on
 
-PARTS = ("attention", "linear", "fusion")
+PARTS = ("attention", "linear", "fusion", "experts")
 DISABLE = "FASTBACKEND_DISABLE"
 PACK = "FASTBACKEND_PACK"
 

@@ -111,6 +111,10 @@ def int4_linear_objection(input_size: int, group_size: int) -> str | None:
     return "the input size is not a multiple of 32" if input_size % 32 else None
 
 
+def experts_objection(capability: tuple[int, int]) -> str | None:
+    return None if capability == HOPPER else "the kernels for experts need compute capability 9.0"
+
+
 def norm_objection(hidden_size: int) -> str | None:
     return "the hidden size is not a multiple of 8 up to 16384" if hidden_size % 8 or hidden_size > 16384 else None
 

@@ -51,4 +51,4 @@ def test_takes_the_flags_of_the_engine_and_counts_experts(doctor, checkpoint):
     assert "attention x2 (the KV cache is fp8_e5m2)" in line  # the first of two stages
     assert "linear x2 (the input size is not a multiple of 8)" in line  # a quarter of the O projection
     assert ("all-reduce of tensor parallelism" in line) == has_flashinfer()  # vLLM's default on a Hopper
-    assert "experts x2 (fastbackend has no kernel for them)" in line
+    assert "experts x2 (support for experts is experimental" in line

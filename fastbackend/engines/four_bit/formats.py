@@ -22,14 +22,14 @@ class Format(NamedTuple):
     group_size: int | None = None  # None leaves it to the checkpoint's settings
 
 
-def _nibbles(words: Tensor) -> Tensor:
+def nibbles(words: Tensor) -> Tensor:
     """A uint8 for each code, along the last dimension."""
     pairs = words.contiguous().flatten().view(torch.uint8)
     return torch.stack((pairs & 15, pairs >> 4), -1).view(len(words), -1)
 
 
-def _awq_nibbles(words: Tensor) -> Tensor:
-    return _nibbles(words).unflatten(1, (-1, 8))[..., _AWQ_PLACES].flatten(1)
+def awq_nibbles(words: Tensor) -> Tensor:
+    return nibbles(words).unflatten(1, (-1, 8))[..., _AWQ_PLACES].flatten(1)
 
 
 def _transposed(matrix: Tensor) -> Tensor:
@@ -38,33 +38,33 @@ def _transposed(matrix: Tensor) -> Tensor:
 
 def _pack_awq(layer: Any) -> PackedWeight:
     """Codes [K, N/8], scales [K/g, N] and zero points [K/g, N/8]."""
-    codes, zeros = _awq_nibbles(layer.qweight.data), _awq_nibbles(layer.qzeros.data)
+    codes, zeros = awq_nibbles(layer.qweight.data), awq_nibbles(layer.qzeros.data)
     return pack_int4(*map(_transposed, (codes, layer.scales.data, zeros)))
 
 
 def _pack_gptq(zeros_offset: int | None, layer: Any) -> PackedWeight:
     """Codes [K/8, N], scales [K/g, N] and zero points [K/g, N/8], which are `zeros_offset` short or not read."""
-    zeros = None if zeros_offset is None else _transposed(_nibbles(layer.qzeros.data) + zeros_offset)
-    return pack_int4(_nibbles(layer.qweight.data.t()), _transposed(layer.scales.data), zeros)
+    zeros = None if zeros_offset is None else _transposed(nibbles(layer.qzeros.data) + zeros_offset)
+    return pack_int4(nibbles(layer.qweight.data.t()), _transposed(layer.scales.data), zeros)
 
 
 def _pack_compressed_int4(layer: Any) -> PackedWeight:
     """Codes [N, K/8], scales [N, K/g] and perhaps zero points [N/8, K/g]. Both kinds of integer have 8 added."""
-    codes, zeros = _nibbles(layer.weight_packed.data), getattr(layer, "weight_zero_point", None)
+    codes, zeros = nibbles(layer.weight_packed.data), getattr(layer, "weight_zero_point", None)
     if zeros is not None:
-        zeros = _transposed(_nibbles(zeros.data.t())[:, : len(codes)])
+        zeros = _transposed(nibbles(zeros.data.t())[:, : len(codes)])
     return pack_int4(codes, layer.weight_scale.data, zeros)
 
 
 def _pack_mxfp4(layer: Any) -> PackedWeight:
     """Codes [N, K/2] and exponents [N, K/32]."""
-    return pack_fp4(_nibbles(layer.weight_packed.data), layer.weight_scale.data, dtype=layer.params_dtype)
+    return pack_fp4(nibbles(layer.weight_packed.data), layer.weight_scale.data, dtype=layer.params_dtype)
 
 
 def _pack_nvfp4(layer: Any, codes: Tensor, global_scales: Tensor) -> PackedWeight:
     """Codes [N, K/2], scales [N, K/16], and a global scale for each of the projections that the layer merges."""
     by_row = torch.cat([scale.expand(rows) for scale, rows in zip(global_scales, layer.logical_widths, strict=True)])
-    return pack_fp4(_nibbles(codes), layer.weight_scale.data, by_row, dtype=layer.params_dtype)
+    return pack_fp4(nibbles(codes), layer.weight_scale.data, by_row, dtype=layer.params_dtype)
 
 
 def _pack_compressed_nvfp4(layer: Any) -> PackedWeight:

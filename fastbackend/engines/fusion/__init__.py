@@ -87,7 +87,8 @@ def _match_attentions(
 
 
 def _match_mlps(layers: list[nn.Module], engine: Engine) -> Iterator[tuple[str, Mlp | str]]:
-    for module in (child for layer in layers for child in layer.children()):
+    children = [child for layer in layers for child in layer.children()]
+    for module in (part for child in children for part in (child, *engine.inner_mlps(child))):
         if not engine.attends(module) and is_mlp(module, engine):
             try:
                 mlp = match_mlp(module, engine)

@@ -148,6 +148,10 @@ class Engine(ABC):
     def adopt(self, attention: "Attention") -> None:  # noqa: B027
         """Called once for each attention module that is fused."""
 
+    def inner_mlps(self, module: nn.Module) -> list[nn.Module]:
+        """What may be MLPs further inside this child of a layer, such as shared experts."""
+        return []
+
     def rotates_inside(self, core: nn.Module, rope: Rope) -> bool:
         """Whether the core applies this RoPE to q and k itself, when it is given the positions."""
         return False

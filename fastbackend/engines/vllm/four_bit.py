@@ -4,7 +4,6 @@ from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
-import torch
 from vllm import envs
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.linear import (
@@ -24,6 +23,7 @@ from fastbackend.engines.four_bit.layers import (
     layer_objection,
     loader_objection,
 )
+from fastbackend.engines.held import move_into
 from fastbackend.engines.hooks import objection_of
 from fastbackend.engines.support import four_bit_objection
 from fastbackend.engines.vllm.versions import maps_weights
@@ -70,20 +70,10 @@ class FourBitLinearMethod(FourBitMethod, LinearMethodBase):
             layer.packed_extra.data.copy_(packed.extra)
         else:
             self.hold_packed(layer)
-            _share_memory(layer, self.stored)
-
-
-def _share_memory(layer: Any, stored: formats.Format) -> None:
-    """Moves the checkpoint's parameters into the packed weight, where they fit.
-
-    They then cost no memory and hold nonsense. vLLM can still write a reload into them, and have it packed again.
-    """
-    free = layer.packed_data.data.view(-1).view(torch.uint8)
-    for name in stored.codes, stored.scales, *stored.others:
-        parameter = getattr(layer, name, None)
-        if parameter is not None and parameter.dim() == 2 and (size := parameter.nbytes) <= len(free):
-            parameter.data = free[:size].view(parameter.dtype).view(parameter.shape)
-            free = free[size:]
+            given = (
+                getattr(layer, name, None) for name in (self.stored.codes, self.stored.scales, *self.stored.others)
+            )
+            move_into(layer.packed_data, [tensor for tensor in given if tensor is not None and tensor.dim() == 2])
 
 
 def engine_objection(config: VllmConfig) -> str | None:

@@ -33,6 +33,7 @@ from fastbackend.engines.fusion.engine import mrope_rows
 from fastbackend.engines.fusion.probe import is_altered
 from fastbackend.engines.hooks import hook_objection
 from fastbackend.engines.report import Report
+from fastbackend.engines.vllm.experts import runs_our_experts
 from fastbackend.engines.vllm.fp8 import kernel_of, kernels_in, method_objection
 from fastbackend.engines.vllm.linear import LinearMethod, weights_objection
 
@@ -171,6 +172,10 @@ class _Vllm(Engine):
         handed = getattr(getattr(module, "config", None), "_attn_implementation", None) == "vllm"
         named = type(module).__name__.endswith("Attention") and hasattr(module, "layer_idx")
         return (handed and named) or super().attends(module)
+
+    def inner_mlps(self, module: nn.Module) -> list[nn.Module]:
+        shared: list[Any] = [runner.shared_experts for runner in filter(runs_our_experts, module.modules())]
+        return [experts._layer for experts in shared if experts is not None]
 
     def attention_objection(self, core: nn.Module) -> str | None:
         objection = self._missing or self._rope_attention.layer_objection(core)

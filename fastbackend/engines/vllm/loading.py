@@ -23,11 +23,10 @@ from fastbackend.engines.report import Report
 from fastbackend.engines.support import chip_objection, dtype_objection, invariance_objection
 from fastbackend.engines.vllm import give_up_slots, logger
 
-_MODULES = {"attention": "selection", "linear": "linear", "fusion": "fusion"}
+_MODULES = {"attention": "selection", "linear": "linear", "fusion": "fusion", "experts": "experts"}
 _SELECTOR = "vllm.v1.attention.selector:_cached_get_attn_backend"
 # Never imported. With their modules, scripts/check-release finds them.
 _UNSERVED = {
-    "experts": "vllm.model_executor.layers.fused_moe.routed_experts:RoutedExperts",
     "recurrent mixer": "vllm.model_executor.layers.mamba.abstract:MambaBase",
     "vision attention": "vllm.model_executor.layers.attention.mm_encoder_attention:MMEncoderAttention",
 }
@@ -63,7 +62,7 @@ def _load_model(
         else:
             selection = import_module(_module_name("attention"))
             building.enter_context(selection.selecting_attention(config, objections["attention"], report))
-        for name in "linear", "fusion":
+        for name in "linear", "experts", "fusion":
             with guarded(name, report):
                 parts[name] = import_module(_module_name(name))
                 building.enter_context(parts[name].building(config, objections[name]))

@@ -33,10 +33,10 @@ _RELOAD_MODE = "VLLM_RELOAD_MODE"
 
 def _rules(config: VllmConfig) -> Rules:
     sharded = ColumnParallelLinear, RowParallelLinear
-    return Rules(_engine_objection(config), _head_objection(config), sharded, VocabParallelEmbedding, ParallelLMHead)
+    return Rules(engine_objection(config), _head_objection(config), sharded, VocabParallelEmbedding, ParallelLMHead)
 
 
-def _engine_objection(config: VllmConfig) -> str | None:
+def engine_objection(config: VllmConfig) -> str | None:
     if maps_weights(config):
         return "the weights are shared with another process"
     if getattr(envs, _RELOAD_MODE, None) == "direct":
