@@ -19,7 +19,7 @@ from fastbackend.bench.pool import Pool
 from fastbackend.bench.report import Report
 from fastbackend.bench.roofs import Roofs
 from fastbackend.bench.shapes import Shape, layer_shapes
-from fastbackend.cli import bench, main, tune
+from fastbackend.cli import bench, common, main, tune
 from fastbackend.ops import invariance, reference, tuning
 from fastbackend.ops.gemm_config import GemmConfig
 from fastbackend.tune import tuner
@@ -78,8 +78,9 @@ def clock(monkeypatch):
 
 @pytest.fixture
 def cpu_commands(clock, monkeypatch):
-    for command in (bench, tune):
+    for command in (common, tune):
         monkeypatch.setattr(command, "require_gpu", lambda: "Test GPU")
+    for command in (bench, tune):
         monkeypatch.setattr(command, "Pool", cpu_pool)
     monkeypatch.setattr(bench, "measure_roofs", lambda pool: Roofs(800, 3000))
     monkeypatch.setattr(gemm_peers, "_silu_and_mul", lambda: silu_and_mul)
@@ -209,7 +210,7 @@ def machete(monkeypatch):
         return reference.linear(x, weight.flatten(0, 1).T)
 
     kernels = SimpleNamespace(machete_prepack_B=prepack, machete_mm=multiply)
-    monkeypatch.setattr(gemm_peers, "_vllm_kernels", lambda: kernels)
+    monkeypatch.setattr(gemm_peers, "vllm_kernels", lambda: kernels)
     monkeypatch.setattr(gemm_peers, "_machete_type", int)
 
 

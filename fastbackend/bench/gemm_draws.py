@@ -26,13 +26,13 @@ def random_layer(rng: Random) -> Shape:
     return random_layer(rng) if shape.outputs % 128 or shape.k % 128 else shape
 
 
-def _random_tokens(rng: Random) -> int:
+def random_tokens(rng: Random) -> int:
     """Up to 512, an engine pads its batch to the size of a CUDA graph."""
     m = int(2 ** rng.uniform(0, 13))
     return m if m > 512 else 1 << (m - 1).bit_length() if m < 8 else -(-m // 8) * 8
 
 
-def _random_variant(rng: Random, shape: Shape, fixed: Variant) -> Variant:
+def random_variant(rng: Random, shape: Shape, fixed: Variant) -> Variant:
     sizes = [NVFP4_GROUP, MXFP4_GROUP] if shape.weights == "fp4" else [32, 64, 128, 128, 128, WHOLE_ROW]
     return Variant(
         fixed.group_size or (rng.choice([g for g in sizes if shape.k % g == 0] or sizes) if shape.four_bits else None),
@@ -49,7 +49,7 @@ def random_cases(
     rng, cases = Random(seed), []
     for _ in range(count):
         shape = (rng.choice(shapes) if shapes else random_layer(rng))._replace(weights=weights)
-        m = rng.choice(tokens) if tokens else _random_tokens(rng)
+        m = rng.choice(tokens) if tokens else random_tokens(rng)
         # A stream of its own, so that a seed gives the same shapes and sizes in every format.
-        cases.append(GemmCase(m, shape, _random_variant(Random(rng.random()), shape, fixed)))
+        cases.append(GemmCase(m, shape, random_variant(Random(rng.random()), shape, fixed)))
     return sorted(cases, key=lambda case: case.m)

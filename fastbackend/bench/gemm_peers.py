@@ -2,10 +2,7 @@
 
 import runpy
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cache, lru_cache
-from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,21 +14,7 @@ from fastbackend.bench.gemm_inputs import GemmInputs, NarrowWeight
 from fastbackend.bench.measure import Contender
 from fastbackend.bench.pool import clones
 from fastbackend.bench.quantized import MXFP4_GROUP, Int4
-
-
-def _vllm_file(name: str) -> str:
-    """Loading one file is seconds faster than importing the package."""
-    if not (vllm := find_spec("vllm")) or not vllm.origin:
-        raise FileNotFoundError("needs vLLM")
-    return str(Path(vllm.origin).with_name(name))
-
-
-@cache
-def _vllm_kernels() -> Any:
-    """They are missing from what this returns if vLLM is not installed."""
-    with suppress(OSError):
-        torch.ops.load_library(_vllm_file("_C_stable_libtorch.abi3.so"))
-    return torch.ops._C
+from fastbackend.bench.vllm_library import vllm_file, vllm_kernels
 
 
 @cache
@@ -47,10 +30,10 @@ def _silu_and_mul() -> Callable[[Tensor], Tensor]:
         torch.ops._C.silu_and_mul(out, both)
         return out
 
-    return with_vllm if hasattr(_vllm_kernels(), "silu_and_mul") else torch.compile(plain)
+    return with_vllm if hasattr(vllm_kernels(), "silu_and_mul") else torch.compile(plain)
 
 
-def _activated(inputs: GemmInputs, multiply: timing.Call) -> Contender:
+def activated(inputs: GemmInputs, multiply: timing.Call) -> Contender:
     if not inputs.gated:
         return Contender(multiply, tolerance=inputs.tolerance)
     activate = _silu_and_mul()
@@ -59,7 +42,7 @@ def _activated(inputs: GemmInputs, multiply: timing.Call) -> Contender:
 
 def cublas(inputs: GemmInputs) -> Contender:
     x, weights, bias = inputs.x, inputs.plain_weights, inputs.bias
-    return _activated(inputs, lambda index: F.linear(x, weights[index], bias))
+    return activated(inputs, lambda index: F.linear(x, weights[index], bias))
 
 
 def cutlass(inputs: GemmInputs) -> Contender:
@@ -71,13 +54,30 @@ def cutlass(inputs: GemmInputs) -> Contender:
 
     def multiply(index: int) -> Tensor:
         out = x.new_empty(len(x), len(weights[index]), dtype=torch.bfloat16)
-        _vllm_kernels().cutlass_scaled_mm(out, x, weights[index].T, x_scale, weight_scale, own_bias)
+        vllm_kernels().cutlass_scaled_mm(out, x, weights[index].T, x_scale, weight_scale, own_bias)
         return out if later_bias is None else out.add_(later_bias)
 
-    return _activated(inputs, multiply)
+    return activated(inputs, multiply)
 
 
-def _words(codes: Tensor) -> Tensor:
+def deepgemm(inputs: GemmInputs) -> Contender:
+    """It compiles a kernel for each weight's shape and each tile, which takes seconds."""
+    from vllm.utils.deep_gemm import fp8_gemm_nt
+
+    assert inputs.scales
+    x, weights, bias, (x_scale, weight_scale) = inputs.x, inputs.plain_weights, inputs.bias, inputs.scales
+    # TMA reads the scales, in columns that start on 16 bytes.
+    x_scale = x_scale.new_empty(x_scale.shape[1], -(-len(x) // 4) * 4).T[: len(x)].copy_(x_scale)
+
+    def multiply(index: int) -> Tensor:
+        out = x.new_empty(len(x), len(weights[index]), dtype=torch.bfloat16)
+        fp8_gemm_nt((x, x_scale), (weights[index], weight_scale), out, is_deep_gemm_e8m0_used=False)
+        return out if bias is None else out.add_(bias)
+
+    return activated(inputs, multiply)
+
+
+def words(codes: Tensor) -> Tensor:
     """Each eight codes of a row as an int32, with the first in the lowest bits."""
     return (codes[:, 0::2] | codes[:, 1::2] << 4).contiguous().view(torch.int32)
 
@@ -91,7 +91,7 @@ def _for_machete(narrow: NarrowWeight) -> Int4:
 
 @cache
 def _machete_type(with_zeros: bool) -> int:
-    types = runpy.run_path(_vllm_file("scalar_type.py"))["scalar_types"]
+    types = runpy.run_path(vllm_file("scalar_type.py"))["scalar_types"]
     return int((types.uint4 if with_zeros else types.uint4b8).id)
 
 
@@ -102,7 +102,7 @@ def _machete_tensors(narrow: NarrowWeight) -> list[Tensor]:
     if len(codes) % 128 or codes.shape[1] % 64:
         raise ValueError("needs N to be a multiple of 128, and K of 64")
     kind = _machete_type(zeros is not None)
-    tensors = [_vllm_kernels().machete_prepack_B(_words(codes).T, scales.dtype, kind, scales.dtype), scales.T]
+    tensors = [vllm_kernels().machete_prepack_B(words(codes).T, scales.dtype, kind, scales.dtype), scales.T]
     return tensors if zeros is None else [*tensors, -(scales * zeros).T]
 
 
@@ -116,12 +116,12 @@ def machete(inputs: GemmInputs) -> Contender:
 
     def multiply(index: int) -> Tensor:
         codes, scales, *zeros = copies[index]
-        out: Tensor = _vllm_kernels().machete_mm(
+        out: Tensor = vllm_kernels().machete_mm(
             x, codes, kind, None, scales, zeros[0] if zeros else None, group_size, None, None, None
         )
         return out if bias is None else out.add_(bias)
 
-    contender = _activated(inputs, multiply)
+    contender = activated(inputs, multiply)
     if weight is not inputs.narrow.quantized:
         return contender._replace(expected=lambda: inputs.product(weight.values()))
     # It rounds each scaled zero point to 16 bits, which shifts a whole group.
@@ -135,12 +135,12 @@ def _humming_layer(narrow: NarrowWeight, bias: Tensor | None) -> Any:
     assert narrow.quantized
     weight = narrow.quantized
     (n, k), groups = weight.codes.shape, weight.scales.shape[1]
-    tensors = {"weight": _words(weight.codes), "weight_scale": weight.scales}
+    tensors = {"weight": words(weight.codes), "weight_scale": weight.scales}
     config: dict[str, Any] = {"dtype": "float4e2m1", "group_size": k // groups}
     if isinstance(weight, Int4):
         config = {"dtype": "int4", "group_size": k // groups * (groups > 1), "has_zero_point": weight.zeros is not None}
         if weight.zeros is not None:
-            tensors["zero_point"] = _words(weight.zeros.T).T
+            tensors["zero_point"] = words(weight.zeros.T).T
     elif k // groups == MXFP4_GROUP:
         config["scale_dtype"] = "float8e8m0"
         tensors["weight_scale"] = weight.scales.view(torch.float8_e8m0fnu)
@@ -163,4 +163,4 @@ def humming(inputs: GemmInputs) -> Contender:
     tensors = {name: tensor.data for name, tensor in layer.named_parameters()}
     copies = [dict(zip(tensors, copy, strict=True)) for copy in clones(inputs.count, *tensors.values())]
     x, config, locks = inputs.x, layer.humming_config, layer.locks
-    return _activated(inputs, lambda index: humming_forward(config, x, **copies[index], locks=locks))
+    return activated(inputs, lambda index: humming_forward(config, x, **copies[index], locks=locks))

@@ -25,7 +25,7 @@ class Summary(NamedTuple):
     worst_case: str
 
 
-def _number(value: float | None, form: str = ".1f") -> str:
+def number(value: float | None, form: str = ".1f") -> str:
     return "-" if value is None else format(value, form)
 
 
@@ -35,7 +35,7 @@ def _time(measurement: Measurement) -> str:
     return f"[red]wrong[/] {measurement.us:.1f}" if measurement.error else f"{measurement.us:.1f}"
 
 
-def _table(labels: list[str], figures: list[str]) -> Table:
+def plain_table(labels: list[str], figures: list[str]) -> Table:
     columns = (Column(header, justify="right") for header in figures)
     return Table(
         *(Column(label, overflow="fold") for label in labels), *columns, box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0)
@@ -68,7 +68,7 @@ class Report:
         planners = [name for name in (OURS, *self.peers) if any(r.measurements[name].plan_us for r in self.results)]
         against = [header for peer in self.peers for header in (peer, "ratio")]
         plans = ["plan" if name == OURS else f"{name} plan" for name in planners]
-        table = _table(["case"], ["ours", "rate", "of roof", *against, "host", *plans])
+        table = plain_table(["case"], ["ours", "rate", "of roof", *against, "host", *plans])
         for result in self.results:
             ours = result.measurements[OURS]
             row = [result.case, _time(ours), "-", "-"]
@@ -76,8 +76,8 @@ class Report:
                 work = result.flops, result.traffic, ours.us
                 row[2:] = self.roofs.rate(*work), f"{self.roofs.share(*work):.0%}"
             for peer in self.peers:
-                row += _time(result.measurements[peer]), _number(result.ratio(peer), ".3f")
-            row += _number(ours.host_us), *(_number(result.measurements[name].plan_us) for name in planners)
+                row += _time(result.measurements[peer]), number(result.ratio(peer), ".3f")
+            row += number(ours.host_us), *(number(result.measurements[name].plan_us) for name in planners)
             table.add_row(*row)
         return table
 
@@ -90,7 +90,7 @@ class Report:
         )
         console.print(self._cases_table())
         if summaries := self.summaries():
-            table = _table(["group", "peer"], ["cases", "geometric mean", "worst", "worst case"])
+            table = plain_table(["group", "peer"], ["cases", "geometric mean", "worst", "worst case"])
             for group, peer, cases, mean, worst, worst_case in summaries:
                 table.add_row(group, peer, str(cases), f"{mean:.3f}", f"{worst:.3f}", worst_case)
             console.print(table)

@@ -4,7 +4,6 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -22,6 +21,7 @@ from fastbackend.bench.peers import PEERS, installed_peers
 from fastbackend.bench.pool import Pool
 from fastbackend.bench.report import Report
 from fastbackend.bench.roofs import measure_roofs
+from fastbackend.bench.timing import release_graphs
 from fastbackend.cli.common import (
     add_layer_arguments,
     chosen_format,
@@ -29,15 +29,11 @@ from fastbackend.cli.common import (
     output_file,
     positive,
     progress_bar,
-    require_distinct,
-    require_gpu,
+    start_benchmark,
     stdout,
 )
 from fastbackend.ops.gemm_config import FORMATS
-from fastbackend.ops.invariance import set_batch_invariant
-from fastbackend.ops.tuning import user_table_path
 
-_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 _GEMM_TITLES = {
     "bf16": "bf16 GEMM",
     "fp8": "FP8 GEMM",
@@ -56,9 +52,7 @@ def add_parser(subparsers: Any) -> None:
     )
     shared = ArgumentParser(add_help=False)
     shared.add_argument("--json", type=output_file, metavar="FILE", help="write every figure here")
-    shared.add_argument(
-        "--plot", type=output_file, metavar="FILE", help="draw the ratios and a roofline here (.png, .svg or .pdf)"
-    )
+    shared.add_argument("--plot", type=output_file, metavar="FILE", help="draw the ratios here (.png, .svg or .pdf)")
     shared.add_argument("--batch-invariant", action="store_true", help="time our kernels in that mode")
 
     gemm = kernels.add_parser("gemm", parents=[shared], help="linear and gated_linear against cuBLAS and vLLM")
@@ -81,7 +75,7 @@ def add_parser(subparsers: Any) -> None:
     gemm.add_argument(
         "--peers", nargs="*", choices=list(GEMM_PEERS),
         help="plain and int4 are our own kernels on those weights. Default: all that suit the format, "
-        "but humming only if it is installed. It compiles its kernels on first use",
+        "except marlin and deepgemm, and humming only if it is installed. The last two compile kernels on first use",
     )  # fmt: skip
     gemm.set_defaults(run=_gemm)
 
@@ -199,13 +193,7 @@ def _run(
     mma_rate: int = 1,
     list_worst: bool = False,
 ) -> None:
-    if args.plot and args.plot.suffix not in _PLOT_SUFFIXES:
-        raise ValueError(f"--plot must end in one of {', '.join(_PLOT_SUFFIXES)}, got {args.plot}")
-    if args.plot and not find_spec("matplotlib"):
-        raise RuntimeError("--plot needs matplotlib: pip install 'fastbackend[plot]'")
-    gpu = require_gpu()
-    require_distinct({"the table that serving reads": user_table_path(gpu), "--json": args.json, "--plot": args.plot})
-    set_batch_invariant(args.batch_invariant)
+    gpu = start_benchmark(args)
     if args.batch_invariant:
         title += ", batch invariant"
     torch.manual_seed(0)
@@ -221,9 +209,7 @@ def _run(
                     report.results.append(bench(case, pool))
                 except RuntimeError as error:
                     raise RuntimeError(f"{case}: {error}") from error
-                # The memory of dead graphs is freed only on request, and asking after every case is slow.
-                if torch.cuda.memory_reserved() > 32 << 30:
-                    torch.cuda.empty_cache()
+                release_graphs()
     finally:
         if report.results:
             _publish(report, args, list_worst)

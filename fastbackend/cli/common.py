@@ -4,6 +4,7 @@ import json
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
 from itertools import combinations
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,6 +19,10 @@ from fastbackend.bench.models import shape_names
 from fastbackend.bench.shapes import LM_HEAD, Shape, layer_shapes
 from fastbackend.ops.chips import HOPPER
 from fastbackend.ops.gemm_config import FORMATS
+from fastbackend.ops.invariance import set_batch_invariant
+from fastbackend.ops.tuning import user_table_path
+
+_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
 class Layer(NamedTuple):
@@ -120,6 +125,18 @@ def require_gpu() -> str:
     if torch.cuda.get_device_capability() != HOPPER:
         raise RuntimeError(f"this command needs a Hopper GPU (H100 or H200), and the current one is {name}")
     return name
+
+
+def start_benchmark(args: Namespace) -> str:
+    """Check and apply the options that all benchmarks have. Returns the GPU's name."""
+    if args.plot and args.plot.suffix not in _PLOT_SUFFIXES:
+        raise ValueError(f"--plot must end in one of {', '.join(_PLOT_SUFFIXES)}, got {args.plot}")
+    if args.plot and not find_spec("matplotlib"):
+        raise RuntimeError("--plot needs matplotlib: pip install 'fastbackend[plot]'")
+    gpu = require_gpu()
+    require_distinct({"the table that serving reads": user_table_path(gpu), "--json": args.json, "--plot": args.plot})
+    set_batch_invariant(args.batch_invariant)
+    return gpu
 
 
 def stdout() -> Console:
