@@ -12,6 +12,7 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+import torch
 
 import fastbackend
 from fastbackend.bench.models import resolve_model
@@ -44,6 +45,8 @@ class LLM:
         self.llm_engine = Record(vllm_config=config, output_processor=processor)
 
     def collective_rpc(self, method, args):
+        if method == "probe_zero_biases":
+            return [print("biases are zero", flush=True)]
         launches = {"packed_gemm" if PACKED else "gemm": 1} if OURS and SCRIPT != "is not loaded" else {}
         return [{"probe_device": "Test GPU", "probe_launches": launches}[method]]
 
@@ -175,8 +178,8 @@ def test_bad_values_are_refused_by_name(option, capsys):
 def test_variants_differ_only_in_what_they_choose(monkeypatch):
     monkeypatch.setenv("VLLM_ATTENTION_BACKEND", "FASTBACKEND")
     assert "VLLM_ATTENTION_BACKEND" not in variant_environment(STOCK)
-    assert variant_environment("attention")["FASTBACKEND_DISABLE"] == "linear,fusion"
-    assert variant_environment("attention+linear")["FASTBACKEND_DISABLE"] == "fusion"
+    assert variant_environment("attention")["FASTBACKEND_DISABLE"] == "linear,fusion,experts"
+    assert variant_environment("attention+linear")["FASTBACKEND_DISABLE"] == "fusion,experts"
 
 
 @pytest.mark.parametrize(
@@ -200,6 +203,23 @@ def test_shapes_have_the_published_number_of_parameters(name, parameters):
     head_norms = 2 * config["head_dim"] * config["num_hidden_layers"] if config["model_type"] == "qwen3" else 0
     assert config["hidden_size"] * (layers + embeddings + 1) + head_norms == parameters
     assert not model.has_weights
+
+
+@pytest.mark.parametrize("name, parameters", [("qwen3-30b-a3b", 30_532_122_624), ("gpt-oss-20b", 20_914_757_184)])
+def test_mixtures_have_the_published_number_of_parameters(name, parameters):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.AutoConfig.from_pretrained(resolve_model(name).location)
+    with torch.device("meta"):
+        assert transformers.AutoModelForCausalLM.from_config(config).num_parameters() == parameters
+
+
+def test_a_mixture_gets_even_routing_a_step_for_its_experts_and_a_note(fake_vllm, monkeypatch, capsys):
+    monkeypatch.setattr(compare, "PARTS", {})
+    run_compare("gpt-oss-20b --parts --workloads single --repeats 1 --kv-cache-gib 1 --json results.json --output .")
+    sides = read_sides()
+    assert sides["all-but-experts"]["disabled"] == "experts"
+    assert all("biases are zero" in Path(f"{variant}.log").read_text() for variant in sides)
+    assert "The experts ran on stock's kernels" in capsys.readouterr().out
 
 
 def test_folders_and_hub_ids_are_told_apart(tmp_path):

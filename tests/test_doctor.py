@@ -246,6 +246,12 @@ def test_without_vllm_a_model_is_judged_by_its_sizes(machine, tmp_path, chip, ch
     assert got == status and said in report, report
 
 
+@pytest.mark.parametrize(("chip", "said"), [(HOPPER, "RoPE+KV write, experts"), (BLACKWELL, "left to stock experts (")])
+def test_without_vllm_experts_are_judged_too(machine, chip, said):
+    machine.chip, machine.versions = chip, {"sglang": "0.5.17"}
+    assert said in machine.doctor("qwen3-30b-a3b")[1]
+
+
 def test_a_model_that_vllm_cannot_build_is_an_error(tmp_path, monkeypatch):
     (tmp_path / "python").write_text("#!/bin/sh\necho 'ValueError: no such architecture'; exit 1\n")
     (tmp_path / "python").chmod(0o755)

@@ -14,7 +14,7 @@ from rich.progress import BarColumn, Progress, TimeElapsedColumn
 from fastbackend.bench.models import resolve_model, shape_names
 from fastbackend.cli.common import json_object, output_file, positive, require_gpu, stdout
 from fastbackend.compare.comparison import Comparison, Settings
-from fastbackend.compare.engine import OURS, PARTS, STOCK
+from fastbackend.compare.engine import EXPERTS_PARTS, OURS, PARTS, STOCK, has_experts
 from fastbackend.compare.report import print_report, write_chart
 from fastbackend.compare.serving import RUN_SECONDS, Serving
 from fastbackend.compare.serving_report import print_serving_report
@@ -110,7 +110,9 @@ def run(options: argparse.Namespace) -> None:
     require_gpu()
     if not find_spec(engine := options.engine):
         raise RuntimeError(f"this command needs {ENGINE_NAMES[engine]}: pip install 'fastbackend[{engine}]'")
-    variants = [STOCK, OURS, *(PARTS if options.parts else ())]
+    variants = [STOCK, OURS]
+    if options.parts:
+        variants += [*PARTS, *(EXPERTS_PARTS if has_experts(model) else ())]
     settings = Settings(
         model=model,
         workloads={name: WORKLOADS[name] for name in options.workloads},

@@ -15,6 +15,7 @@ from fastbackend.compare.engine import (
     OURS,
     STOCK,
     Engine,
+    has_experts,
     model_arguments,
     variant_arguments,
     variant_environment,
@@ -131,6 +132,8 @@ class Comparison:
         return self.settings.output / f"{variant}.log"
 
     def _describe(self, variant: str, engine: Engine) -> None:
+        if self.arguments.get("load_format") == "dummy" and has_experts(self.settings.model):
+            engine.call("spread_routing")
         engine.call("run", _FIRST_REQUEST)
         facts = self.sides[variant].engine = engine.call("describe")
         # An engine only logs a plugin that fails to import, and stock compared with itself would look plausible.

@@ -44,6 +44,10 @@ class Driver(ABC):
             return [crc32(word.encode()) % self._vocabulary_size for word in text.split()]
         return list(self._tokenizer.encode(text))
 
+    def spread_routing(self) -> None:
+        """Dummy biases dwarf the products of dummy weights, and would send every token to the same experts."""
+        self._probe("probe_zero_biases")
+
     def run(self, workload: Workload, seed: str = "") -> Run:
         """Time one call that generates the whole workload, on random tokens."""
         wanted = [outputs for _, outputs in workload.lengths()]

@@ -8,13 +8,16 @@ from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any
 
+from fastbackend.bench.experts_shapes import experts_shape
 from fastbackend.bench.models import Model
 from fastbackend.compare.process import Child, ChildError
 from fastbackend.engines.parts import PACK
 
 STOCK, OURS = "stock", "fastbackend"
 # The steps between the two, each with the FASTBACKEND_DISABLE that gives it.
-PARTS = {"attention": "linear,fusion", "attention+linear": "fusion"}
+PARTS = {"attention": "linear,fusion,experts", "attention+linear": "fusion,experts"}
+# One more step, for a model that has experts.
+EXPERTS_PARTS = {"all-but-experts": "experts"}
 
 
 def variant_environment(variant: str, pack: bool = False) -> dict[str, str]:
@@ -23,7 +26,7 @@ def variant_environment(variant: str, pack: bool = False) -> dict[str, str]:
     if variant == STOCK:
         del environment["VLLM_ATTENTION_BACKEND"]
     elif variant != OURS:
-        environment["FASTBACKEND_DISABLE"] = PARTS[variant]
+        environment["FASTBACKEND_DISABLE"] = (PARTS | EXPERTS_PARTS)[variant]
     if pack and variant != STOCK:
         environment[PACK] = "1"
     return environment
@@ -42,6 +45,11 @@ def model_arguments(model: Model, cache_gib: float | None, engine: str) -> dict[
         return {"model": model.location} | dummy | cache
     cache = {} if cache_gib is None else sglang_cache_arguments(int(cache_gib * 2**30) // _token_bytes(model))
     return {"model": model.location} | dummy | cache
+
+
+def has_experts(model: Model) -> bool:
+    """As far as a config on this machine tells."""
+    return model.folder is not None and experts_shape(model.location) is not None
 
 
 def _token_bytes(model: Model) -> int:

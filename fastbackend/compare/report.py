@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 
 from fastbackend.compare.comparison import Comparison
-from fastbackend.compare.engine import STOCK
+from fastbackend.compare.engine import OURS, STOCK, has_experts
 from fastbackend.compare.workloads import Latency
 from fastbackend.engines.support import ENGINE_NAMES
 
@@ -83,8 +83,13 @@ def _notes(comparison: Comparison) -> Iterator[str]:
     if loads and any(side.packed for side in comparison.sides.values()):
         figures = (f"{variant} {load['gib']:.2f} GiB in {load['seconds']:.1f} s" for variant, load in loads.items())
         yield f"Weights loaded, packed except in stock: {', '.join(figures)}."
+    mixture, launches = has_experts(comparison.settings.model), comparison.sides[OURS].engine.get("launches")
+    if mixture and launches and "experts" not in launches:
+        yield "The experts ran on stock's kernels on every side: the start-up line says why."
     if comparison.arguments.get("load_format") == "dummy":
         yield "The weights are dummies: the timings hold, but the agreement says little about accuracy."
+        if mixture:
+            yield "Dummy weights, with their biases set to zero, load the experts more evenly than trained ones."
 
 
 def print_report(comparison: Comparison, console: Console) -> None:
@@ -103,7 +108,7 @@ def write_chart(comparison: Comparison, path: Path) -> None:
     names, sides = list(comparison.sides[STOCK].timings), comparison.sides
     # Parts are drawn in the order in which they add up, before the whole.
     variants = sorted(sides, key=lambda variant: (variant != STOCK, -len(sides[variant].disabled)))
-    colours = ["#9aa0a6", *["#b7d4f4", "#6aa5e8"][: len(variants) - 2], "#1a5fb4"]
+    colours = ["#9aa0a6", *["#b7d4f4", "#6aa5e8", "#3f82d4"][: len(variants) - 2], "#1a5fb4"]
     figure = Figure(figsize=(11, 4), dpi=150, layout="constrained")
     axes = figure.subplots()
     width = 0.84 / len(variants)

@@ -21,6 +21,9 @@ class SchedulerProbe(Probe):
     def __init__(self) -> None:
         self.steps: list[Step] = []
 
+    def get_model(self) -> Any:
+        return self.scheduler.tp_worker.model_runner.model
+
     def probe_capacity(self) -> dict[str, int]:
         return {"context_tokens": self.scheduler.max_req_input_len, "cache_tokens": self.scheduler.max_total_num_tokens}
 

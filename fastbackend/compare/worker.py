@@ -15,6 +15,13 @@ class Probe:
     def probe_launches(self) -> dict[str, int]:
         return launch_counts()
 
+    def probe_zero_biases(self) -> None:
+        model = self.get_model()  # type: ignore[attr-defined]
+        with torch.inference_mode():
+            for name, parameter in model.named_parameters():
+                if name.endswith("bias"):
+                    parameter.zero_()
+
     def probe_start_trace(self) -> None:
         # An engine's own profiler also records host ops, which slows eager steps and widens the gaps between kernels.
         self._probe_profiler = profile(activities=[ProfilerActivity.CUDA])

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from fastbackend.bench.experts_shapes import experts_shape
 from fastbackend.bench.layout import read_config
 from fastbackend.bench.measure import one_line
 from fastbackend.bench.models import Model
@@ -21,7 +22,14 @@ from fastbackend.compare.engine import OURS, variant_environment
 from fastbackend.compare.process import Child, ChildError
 from fastbackend.doctor.finding import Finding
 from fastbackend.doctor.installation import capability
-from fastbackend.engines.support import head_size_objection, linear_objection, norm_objection, rope_objection
+from fastbackend.engines.experts import Experts, formats
+from fastbackend.engines.support import (
+    experts_objection,
+    head_size_objection,
+    linear_objection,
+    norm_objection,
+    rope_objection,
+)
 from fastbackend.ops.chips import HOPPER
 
 _START_UP_LINE = re.compile(
@@ -88,6 +96,9 @@ def layers_by_size(model: Model) -> Iterator[Finding]:
     objections |= {name: linear_objection(shape.k, torch.bfloat16) for name, shape in shapes.items() if not shape.gated}
     objections["add+RMSNorm"] = norm_objection(widths.hidden)
     objections["RoPE+KV write"] = objections["attention"] or rope_objection(widths.head_size, widths.head_size)
+    if mixture := experts_shape(str(config)):
+        layer = Experts(formats.PLAIN, mixture.experts, mixture.hidden, mixture.inner, mixture.k, torch.bfloat16)
+        objections["experts"] = experts_objection(capability() or HOPPER) or layer.size_objection()
     yield Finding("ok", "sizes fit", ", ".join(kind for kind, why in objections.items() if not why) or "nothing")
     yield from (Finding("warning", "left to stock", f"{kind} ({why})") for kind, why in objections.items() if why)
     yield Finding("warning", "not checked", "the dtype, quantization and architecture: see the engine's start-up line")
