@@ -56,6 +56,7 @@ add_library(fastbackend MODULE
   csrc/attention/plan/launch.cu
   csrc/bindings/arguments.cc
   csrc/bindings/attention.cc
+  csrc/bindings/attention_plan.cc
   csrc/bindings/experts.cc
   csrc/bindings/fused.cc
   csrc/bindings/gemm.cc

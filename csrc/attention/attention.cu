@@ -1,4 +1,6 @@
 #include <bit>
+#include <cstdlib>
+#include <string_view>
 
 #include "attention/params.h"
 #include "attention/plan/batch.h"
@@ -24,15 +26,26 @@ CUtensorMap query_map(const Tensor<3>& q, const Packing& packing, int box_tokens
                               {q.size[0], q.stride[0], box_tokens}}});
 }
 
-CUtensorMap cache_map(Tensor<4> cache, bool e4m3, int box_keys) {
-  if (e4m3) cache = in_pairs(cache);
+CUtensorMap cache_map(const Problem& problem, Tensor<4> cache, int box_keys) {
+  if (problem.scales.e4m3) cache = in_pairs(cache);
   return tensor_map(cache.data, {{{cache.size[3], 1, kSlabColumns},
-                                  {cache.size[1], cache.stride[1], box_keys},
+                                  {cache.size[1], cache.stride[1], problem.in_runs ? 1 : box_keys},
                                   {cache.size[2], cache.stride[2]},
-                                  {cache.size[0], cache.stride[0]}}});
+                                  {cache.size[0], cache.stride[0], problem.in_runs ? box_keys : 1}}});
+}
+
+template <class Element, class Stored>
+void launch_hopper(const Params& params, bool listed, Width width, Queue queue) {
+  listed ? launch_sm90<Element, Stored, ListedMask>(params, width, queue)
+         : launch_sm90<Element, Stored, BandMask>(params, width, queue);
 }
 
 }  // namespace
+
+bool experiments_are_on() {
+  const char* value = std::getenv("FASTBACKEND_EXPERIMENTAL");
+  return value && std::string_view(value) == "1";
+}
 
 void run(const Problem& problem, Queue queue) {
   const Geometry& geometry = problem.geometry;
@@ -41,6 +54,8 @@ void run(const Problem& problem, Queue queue) {
   const Packing packing = Packing::make(shape, geometry.heads / geometry.kv_heads);
   const Tensor<2>& table = problem.block_table;
   const bool empty_cache = problem.k_cache.size[0] == 0 || problem.k_cache.size[1] == 0;
+  const int64_t page_size = problem.in_runs ? 1 << kRunShift : problem.k_cache.size[1];
+  const int step_shift = std::countr_zero<uint32_t>(shape.keys);
 
   Params params = {
       .list = problem.memory.list(width),
@@ -49,17 +64,16 @@ void run(const Problem& problem, Queue queue) {
       .signature = problem.memory.signature(geometry),
       .requests = geometry.requests,
       .tokens = geometry.tokens,
-      .max_keys =
-          empty_cache ? 0 : static_cast<int>(lesser<int64_t>(table.size[1] * problem.k_cache.size[1], kMaxKeys))};
-  params.page_shift = page_shift(table, problem.k_cache.size[1]);
-  params.box_shift = lesser(params.page_shift, std::countr_zero<uint32_t>(shape.keys));
+      .max_keys = empty_cache ? 0 : static_cast<int>(lesser<int64_t>(table.size[1] * page_size, kMaxKeys))};
+  params.page_shift = problem.in_runs ? kRunShift : page_shift(table, page_size);
+  params.box_shift = problem.in_runs ? step_shift : lesser(params.page_shift, step_shift);
   params.q_tile_map = query_map(problem.q, packing, packing.tokens);
   params.q_token_map = query_map(problem.q, packing, 1);
   if (!empty_cache) {
-    params.k_map = cache_map(problem.k_cache, problem.scales.e4m3, 1 << params.box_shift);
-    params.v_map = cache_map(problem.v_cache, problem.scales.e4m3, 1 << params.box_shift);
+    params.k_map = cache_map(problem, problem.k_cache, 1 << params.box_shift);
+    params.v_map = cache_map(problem, problem.v_cache, 1 << params.box_shift);
   }
-  params.mask = geometry.mask;
+  params.band = geometry.band;
   params.packing = packing;
   params.heads = geometry.heads;
   params.head_size = geometry.head_size;
@@ -81,8 +95,8 @@ void run(const Problem& problem, Queue queue) {
     return with_element(problem.dtype, [&]<class Element>(Element) { launch_sm100<Element>(params, tickets, queue); });
   }
   with_element(problem.dtype, [&]<class Element>(Element) {
-    problem.scales.e4m3 ? launch_sm90<Element, E4m3>(params, width, queue)
-                        : launch_sm90<Element, Element>(params, width, queue);
+    problem.scales.e4m3 ? launch_hopper<Element, E4m3>(params, geometry.listed, width, queue)
+                        : launch_hopper<Element, Element>(params, geometry.listed, width, queue);
   });
 }
 

@@ -1,6 +1,7 @@
 // Attention over a paged cache: a plan once a step, then one launch a layer.
 #pragma once
 
+#include "attention/plan/mask.h"
 #include "attention/work.h"
 #include "common/tensor.h"
 
@@ -9,9 +10,10 @@ namespace fastbackend::attention {
 struct Geometry {
   int requests, tokens;
   int heads, kv_heads, head_size;
-  Mask mask;
+  Band band;
   Chip chip = Chip::kHopper;
   bool batch_invariant = false;  // one width, and pieces that are whole segments
+  bool listed = false;           // the plan was given a `Mask`
 
   TileShape tile(Width width) const { return tile_shape(width, head_size, chip); }
 };
@@ -33,7 +35,7 @@ struct PlanMemory {
   }
 
   Signature signature(const Geometry& geometry) const {
-    return Signature::of(geometry.heads, geometry.kv_heads, geometry.head_size, rows(geometry));
+    return Signature::of(geometry.heads, geometry.kv_heads, geometry.head_size, geometry.listed, rows(geometry));
   }
 };
 
@@ -48,12 +50,34 @@ struct Lengths {
   const int* seq_lens;
   Tensor<2> block_table;  // with no data, nothing is shared
   int page_shift;
+  Mask mask;
+
+  // Lengths are clamped, since nothing has checked them. Rows of q past the last request are one more, with no keys.
+  FB_ANYWHERE Range rows_of(const Geometry& geometry, int request) const {
+    const int begin = clamp(query_start[request], 0, geometry.tokens);
+    return {begin,
+            request == geometry.requests ? geometry.tokens : clamp(query_start[request + 1], begin, geometry.tokens)};
+  }
+
+  FB_ANYWHERE int keys_of(const Geometry& geometry, int request) const {
+    return request == geometry.requests ? 0 : clamp(seq_lens[request], 0, kMaxKeys);
+  }
 };
 
 // How large `work` must be, given the scratch.
 int64_t work_bytes_needed(const Geometry& geometry, const PlanMemory& memory, int workers);
 
 void plan(const Geometry& geometry, const Lengths& lengths, const PlanMemory& memory, Queue queue);
+
+// For the CPU's reference: writes only the tokens' sights, at the start of `work`.
+inline void list_sights(const Geometry& geometry, const Lengths& lengths, const PlanMemory& memory) {
+  for (int request = 0; request < geometry.requests; ++request) {
+    const Range rows = lengths.rows_of(geometry, request);
+    const RequestMask mask(geometry.band, lengths.mask, request, rows, lengths.keys_of(geometry, request));
+    for (int query = 0; query < rows.size(); ++query)
+      static_cast<Sight*>(memory.work)[rows.begin + query] = mask.sight(query);
+  }
+}
 
 // With either, out is e4m3.
 struct OutputScales {
@@ -63,6 +87,10 @@ struct OutputScales {
 
   FB_ANYWHERE bool quantizes() const { return given || blocks; }
 };
+
+// Keys that lie in one run for each request, and not in pages, are found through a table all the same. Their tensors
+// are [keys, 1, kv_heads, D], and the table gives the row of every 64th key, which is where any step may start.
+constexpr int kRunShift = 6;
 
 struct Problem {
   Dtype dtype;
@@ -79,6 +107,7 @@ struct Problem {
   PlanMemory memory;
   CacheScales scales;
   OutputScales out_scales;
+  bool in_runs;
 };
 
 void run(const Problem& problem, Queue queue);

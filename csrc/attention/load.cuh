@@ -62,18 +62,18 @@ __device__ void schedule(const Params& params, Memory shared) {
   ptx::wait_for_previous_kernel();
   header = fetch(&params.list->header);
   // Most CTAs start on this one, and the two loads overlap.
-  Item next = fetch(params.list->items() + blockIdx.x);
+  auto next = fetch(params.list->items<typename S::Item>() + blockIdx.x);
   if (!header.signature.matches(params.signature)) header.count = header.merged_tokens = 0;
   Tickets tickets(header.count, shared);
   int ticket = tickets.first();
-  if (ticket != blockIdx.x && ticket < tickets.count) next = fetch(params.list->items() + ticket);
+  if (ticket != blockIdx.x && ticket < tickets.count) next = fetch(params.list->items<typename S::Item>() + ticket);
   if constexpr (S::kE4m3) {
     shared.control.k_scale = params.scales.k ? __ldcg(params.scales.k) : 1.0f;
     shared.control.v_scale = params.scales.v ? __ldcg(params.scales.v) : 1.0f;
   }
   for (int segment = 0; ticket < tickets.count;) {
     items.wait_until_empty("an empty item slot");
-    Item& item = shared.control.items[items.slot] = next;
+    auto& item = shared.control.items[items.slot] = next;
     // A graph may be replayed after its plan was rewritten for more requests.
     item.seq_len = item.request < params.requests ? lesser(item.seq_len, params.max_keys) : 0;
     segment = item.kind == Kind::kFolded && take_segment<S>(item, segment) ? segment + 1 : 0;
@@ -86,7 +86,7 @@ __device__ void schedule(const Params& params, Memory shared) {
     shared.wants_item().wait(queries.lap, "the key loader's last step");
     queries.advance();
     if (segment == 0) ticket = tickets.take(params);
-    if (ticket < tickets.count) next = fetch(params.list->items() + ticket);
+    if (ticket < tickets.count) next = fetch(params.list->items<typename S::Item>() + ticket);
   }
   ptx::release_next_kernel();
   items.wait_until_empty("an empty item slot");
@@ -112,13 +112,13 @@ template <class S>
 __device__ void prefetch_first_keys(const Params& params, const CUtensorMap& map) {
   constexpr int kPrefetchSteps = 2;
   const int count = __ldcg(&params.list->header.count);
-  const Item item = fetch(params.list->items() + blockIdx.x);
+  const auto item = fetch(params.list->items<typename S::Item>() + blockIdx.x);
   const bool plausible = static_cast<int>(blockIdx.x) < count && item.request >= 0 && item.request < params.requests &&
                          item.first_key >= 0 && item.first_key < kMaxKeys;
   const int offset = ptx::lane() << params.box_shift;
   if (!plausible || offset >= lesser(item.steps, kPrefetchSteps) * S::kKeys) return;
   const int key = item.first_key + offset;
-  const int page = page_of_box(params, item.request, item.stored(params.mask), key);
+  const int page = page_of_box(params, item.request, item.stored(params.band), key);
   if (page < 0) return;
 #pragma unroll
   for (int slab = 0; slab < S::kStoredSlabs; ++slab)

@@ -17,7 +17,7 @@ struct Params {
   int max_keys;    // that a row of the block table has pages for
   int page_shift;  // a key's page is key >> page_shift
   int box_shift;   // one TMA box holds 1 << box_shift keys
-  Mask mask;
+  Band band;
   Packing packing;
   int heads, head_size;
   Divisor by_heads;
@@ -34,7 +34,13 @@ struct Params {
   CacheScales scales;
 };
 
-template <class Element, class Stored>
+// Whether to run the kernels that have not been timed beside the ones that they would replace.
+bool experiments_are_on();
+
+struct BandMask;
+struct ListedMask;
+
+template <class Element, class Stored, class Mask>
 void launch_sm90(const Params& params, Width width, Queue queue);
 
 // `tickets` is at least the number of items.

@@ -17,15 +17,30 @@ constexpr int kSegmentKeys = 2048;
 
 // Blackwell's tensor memory has no room for wider heads beside the scores.
 constexpr int max_head_size(Chip chip) { return chip == Chip::kBlackwell ? 128 : 256; }
-constexpr int kMaxE4m3HeadSize = 128;
 
 // A query at position p sees the keys from p - before to p + after.
-struct Mask {
+struct Band {
   int before, after;
 
-  static Mask make(bool causal, int window) {
+  static Band make(bool causal, int window) {
     const int reach = window > 0 ? lesser(window - 1, kUnbounded) : kUnbounded;
     return {reach, causal ? 0 : reach};
+  }
+};
+
+constexpr int kMaxTreeTokens = 64;
+
+// The keys that one query sees, under a mask that is more than a band.
+struct alignas(16) Sight {
+  Range keys;
+  uint64_t hidden;  // among the last 64 of them, with the last in the highest bit
+
+  // Bit i says that `key + i` is not seen, or is not below `limit`.
+  FB_ANYWHERE uint32_t hidden_from(int key, int limit) const {
+    const auto low_bits = [](int count) { return static_cast<uint32_t>((uint64_t{1} << clamp(count, 0, 32)) - 1); };
+    const int shift = key - (keys.end - kMaxTreeTokens);
+    const uint32_t listed = shift < 0 ? hidden << lesser(-shift, 32) : hidden >> lesser(shift, 63);
+    return low_bits(keys.begin - key) | listed | ~low_bits(lesser(keys.end, limit) - key);
   }
 };
 
@@ -109,26 +124,34 @@ struct alignas(16) Item {
   bool read_once;  // no other tile reads these keys
 
   // The keys that the query at position `at` can see.
-  FB_ANYWHERE static int seen_begin(int at, Mask mask) { return greater(at - mask.before, 0); }
-  FB_ANYWHERE int seen_end(int at, Mask mask) const { return lesser(seq_len, at + mask.after + 1); }
+  FB_ANYWHERE static int seen_begin(int at, Band band) { return greater(at - band.before, 0); }
+  FB_ANYWHERE int seen_end(int at, Band band) const { return lesser(seq_len, at + band.after + 1); }
 
   // The keys that some row can see. Empty if begin >= end.
-  FB_ANYWHERE Range visible(Mask mask) const {
-    return {greater(0, position - mask.before), lesser(seq_len, position + tokens + mask.after)};
+  FB_ANYWHERE Range visible(Band band) const {
+    return {greater(0, position - band.before), lesser(seq_len, position + tokens + band.after)};
   }
 
   // The keys that are safe to load. Pages behind the window may have been freed.
-  FB_ANYWHERE Range stored(Mask mask) const { return {visible(mask).begin, seq_len}; }
+  FB_ANYWHERE Range stored(Band band) const { return {visible(band).begin, seq_len}; }
 };
 
-// What a plan's indices mean. A graph can be replayed after its plan was rewritten for other heads, and then does
-// nothing.
+// The item of a plan that lists its tokens' sights.
+struct ListedItem : Item {
+  Range common;  // keys that every row sees
+  int first_seen;
+
+  FB_ANYWHERE Range stored(Band) const { return {first_seen, seq_len}; }
+};
+
+// What a plan's indices mean. A graph can be replayed after its plan was rewritten for other heads or the other
+// kind of item, and then does nothing.
 struct Signature {
-  uint32_t heads;  // with the KV heads and the head size
+  uint32_t heads;  // with the KV heads, the kind of item and the head size
   int scratch_rows;
 
-  static Signature of(int heads, int kv_heads, int head_size, int scratch_rows) {
-    return {static_cast<uint32_t>(heads) << 19 | kv_heads << 6 | head_size / 8, scratch_rows};
+  static Signature of(int heads, int kv_heads, int head_size, bool listed, int scratch_rows) {
+    return {static_cast<uint32_t>(heads) << 19 | kv_heads << 6 | listed << 5 | (head_size / 8 - 1), scratch_rows};
   }
 
   FB_ANYWHERE bool matches(Signature other) const { return heads == other.heads && scratch_rows == other.scratch_rows; }
@@ -140,6 +163,7 @@ struct alignas(16) Header {
   int merged_tokens;
   int first_merged;
   int parity;  // which `Meeting` the next launch uses
+  int first_sight;
 };
 
 // Where the CTAs wait for each other before they merge. A launch clears the one that it does not use.
@@ -155,10 +179,14 @@ struct alignas(16) WorkList {
   uint32_t next_ticket;
   uint32_t arrivals[3][kMaxPieces / 2];  // finished pieces, by warpgroup and an item's `counter`
 
-  FB_ANYWHERE Item* items() { return reinterpret_cast<Item*>(this + 1); }
-  // Both lie further on. Their indices count from here, so that a kernel need not know the layout.
+  template <class T = Item>
+  FB_ANYWHERE T* items() {
+    return reinterpret_cast<T*>(this + 1);
+  }
+  // These lie further on. Their indices count from here, so that a kernel need not know the layout.
   FB_ANYWHERE Member* members() { return reinterpret_cast<Member*>(this); }
   FB_ANYWHERE MergedToken* merged() { return reinterpret_cast<MergedToken*>(this); }
+  FB_ANYWHERE Sight* sights() { return reinterpret_cast<Sight*>(this); }
 };
 
 }  // namespace fastbackend::attention

@@ -32,6 +32,14 @@ FB_ANYWHERE constexpr T clamp(T value, T low, T high) {
   return greater(low, lesser(value, high));
 }
 
+FB_ANYWHERE int count_ones(uint64_t bits) {
+#ifdef __CUDA_ARCH__
+  return __popcll(bits);
+#else
+  return std::popcount(bits);
+#endif
+}
+
 struct Range {
   int begin, end;
 

@@ -17,6 +17,10 @@ __device__ inline void store_shared(uint32_t address, float first, float second)
   asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(address), "f"(first), "f"(second) : "memory");
 }
 
+__device__ inline void store_shared_4_bytes(uint32_t address, uint32_t bits) {
+  asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(bits) : "memory");
+}
+
 __device__ inline void store_shared_2_bytes(uint32_t address, uint32_t bits) {
   asm volatile("st.shared.u16 [%0], %1;" ::"r"(address), "r"(bits) : "memory");
 }

@@ -7,7 +7,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from fastbackend import AttentionPlan, plan_attention
+from fastbackend import AttentionPlan, Mask, plan_attention
 
 
 class LayerShape(NamedTuple):
@@ -17,6 +17,7 @@ class LayerShape(NamedTuple):
     num_kv_heads: int
     head_size: int
     window: int | None
+    chunk: int | None = None
 
 
 Plans = dict[LayerShape, AttentionPlan]
@@ -48,9 +49,12 @@ def plan_step(
     page_size: int,
     num_tokens: int,
     causal: bool = True,
+    ranges: Tensor | None = None,
+    tree: Tensor | None = None,
 ) -> None:
-    for shape, plan in plans.items():
+    for (heads, kv_heads, head_size, window, chunk), plan in plans.items():
         plan_attention(
-            query_start, seq_lens, num_tokens=num_tokens, causal=causal, out=plan, block_table=block_table,
-            page_size=page_size, **shape._asdict(),
+            query_start, seq_lens, num_tokens=num_tokens, num_heads=heads, num_kv_heads=kv_heads, head_size=head_size,
+            causal=causal, window=window, out=plan, block_table=block_table, page_size=page_size,
+            mask=Mask(chunk, ranges, tree),
         )  # fmt: skip

@@ -94,11 +94,13 @@ def e4m3_linear_objection(input_size: int) -> str | None:
 
 
 def e4m3_cache_objection(head_size: int) -> str | None:
-    return (
-        "with an FP8 cache the head size must be a multiple of 16 up to 128"
-        if head_size % 16 or head_size > 128
-        else None
-    )
+    if head_size % 16:
+        return "with an FP8 cache the head size must be a multiple of 16"
+    return experimental_objection("an FP8 cache at head sizes over 128") if head_size > 128 else None
+
+
+def mask_objection(capability: tuple[int, int]) -> str | None:
+    return None if capability == HOPPER else "chunks, ranges and trees need compute capability 9.0"
 
 
 def four_bit_objection(capability: tuple[int, int]) -> str | None:

@@ -8,17 +8,18 @@ from torch import Tensor
 from fastbackend.ops import reference
 from fastbackend.ops.invariance import is_batch_invariant
 from fastbackend.ops.library import define_op, launch
-from fastbackend.ops.plan import AttentionPlan, Planned, plan_attention, window_argument
+from fastbackend.ops.plan import AttentionPlan, Mask, Planned, plan_attention, refuse_plan, window_argument
 from fastbackend.ops.quantize import Quantized, cache_scale_arguments, scale_argument
 
 
 def _paged_attention(*arguments: Any) -> None:
     if launch("paged_attention", *arguments, is_batch_invariant()):
         return
-    *batch, causal, scale, window, softcap, sinks, k_scale, v_scale, _, _, _, out, lse, out_scale, blocks = arguments
+    *batch, causal, scale, window, softcap, sinks, k_scale, v_scale, _, work, _ = arguments[:-5]
+    out, lse, out_scale, blocks, masked = arguments[-5:]
     result, total = reference.paged_attention(
         *batch, causal=causal, scale=scale, window=window or None, softcap=softcap, sinks=sinks, k_scale=k_scale,
-        v_scale=v_scale,
+        v_scale=v_scale, sights=work[: 4 * len(out)].view(-1, 4) if masked else None,
     )  # fmt: skip
     if blocks is not None:
         result, scales = reference.quantize(result.flatten(1), block=True)
@@ -32,17 +33,9 @@ _paged_attention_op = define_op(
     "paged_attention(Tensor q, Tensor k_cache, Tensor v_cache, Tensor block_table, Tensor query_start, "
     "Tensor seq_lens, bool causal, float? scale, int window, float? softcap, Tensor? sinks, Tensor? k_scale, "
     "Tensor? v_scale, int? max_query_len, Tensor(a!) work, Tensor(b!) scratch, Tensor(c!) out, Tensor(d!)? lse, "
-    "Tensor? out_scale, Tensor(e!)? block_scales) -> ()",
+    "Tensor? out_scale, Tensor(e!)? block_scales, bool masked) -> ()",
     _paged_attention,
 )
-
-
-def _refuse_plan(planned: Planned | None, needed: Planned) -> None:
-    if planned is None:
-        raise ValueError("plan is empty: pass it to plan_attention(out=...) first")
-    pairs = zip(Planned._fields, planned, needed, strict=True)
-    differences = [f"{name}={made}, but this call has {wanted}" for name, made, wanted in pairs if made != wanted]
-    raise ValueError(f"plan was made for {'; '.join(differences)}")
 
 
 def paged_attention(
@@ -66,6 +59,7 @@ def paged_attention(
     max_query_len: int | None = None,
     out_scale: Tensor | float | None = None,
     out_block: bool | Tensor = False,
+    mask: Mask | None = None,
 ) -> Any:
     """Attention of `q` [tokens, heads, D] over caches [pages, page_size, kv_heads, D].
 
@@ -73,7 +67,8 @@ def paged_attention(
     `block_table[r]`. Its last query sits on its last key. `max_query_len` is a hint that only chooses the tile shape.
     The values of e4m3 caches stand for themselves times `k_scale` and `v_scale`. With `out_scale` the output is
     e4m3, as `quantize` would make it with that scale. With `out_block` it is the `Quantized` that `quantize` would make
-    in blocks of a token's heads; a tensor given as `out_block` receives the scales.
+    in blocks of a token's heads; a tensor given as `out_block` receives the scales. A `plan` carries its own
+    `mask`.
     Returns the output, or with `return_lse` the output and the log-sum-exp [tokens, heads].
     """
     if q.dim() != 3 or k_cache.dim() != 4:
@@ -90,9 +85,12 @@ def paged_attention(
             head_size=head_size,
             causal=causal,
             window=window,
+            mask=mask,
         )
+    elif mask is not None:
+        raise ValueError("mask must be None if a plan is given: pass it to plan_attention")
     elif plan.planned != (needed := Planned(tokens, seq_lens.numel(), heads, kv_heads, head_size, causal, window)):
-        _refuse_plan(plan.planned, needed)
+        refuse_plan(plan.planned, needed)
     elif plan.page_size not in (None, k_cache.shape[1]):
         raise ValueError(f"plan was made for page_size={plan.page_size}, but this call has {k_cache.shape[1]}")
     blocks = None
@@ -106,7 +104,7 @@ def paged_attention(
     _paged_attention_op(
         q, k_cache, v_cache, block_table, query_start, seq_lens, causal, scale, window_argument(window), softcap, sinks,
         *cache_scale_arguments(k_scale, v_scale, q), max_query_len, plan.work, plan.scratch, out, lse,
-        scale_argument(out_scale, q, "out_scale"), blocks,
+        scale_argument(out_scale, q, "out_scale"), blocks, plan.masked,
     )  # fmt: skip
     result = out if blocks is None else Quantized(out, blocks.T)
     return (result, lse) if return_lse else result

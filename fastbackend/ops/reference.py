@@ -173,6 +173,14 @@ def write_kv(
             cache[place] = new[rows]
 
 
+def _unseen(sights: Tensor, keys: Tensor) -> Tensor:
+    """A plan's sights are int32 [tokens, 4]: a range of keys, and 64 bits that hide some of its last keys."""
+    begin, end = sights[:, :1], sights[:, 1:2]
+    bit = keys - (end - 64)
+    listed = (sights.view(torch.int64)[:, 1:] >> bit.clamp(0, 63)) % 2 == 1
+    return (keys < begin) | (keys >= end) | (listed & (bit >= 0))
+
+
 def paged_attention(
     q: Tensor,
     k_cache: Tensor,
@@ -188,8 +196,9 @@ def paged_attention(
     sinks: Tensor | None = None,
     k_scale: Tensor | None = None,
     v_scale: Tensor | None = None,
+    sights: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Returns the output and the log-sum-exp."""
+    """Returns the output and the log-sum-exp. `sights` replace `causal` and `window`."""
     queries = _widen(q) * (q.shape[-1] ** -0.5 if scale is None else scale)
     out = torch.zeros_like(queries)
     lse = queries.new_full(q.shape[:2], -torch.inf)
@@ -198,6 +207,8 @@ def paged_attention(
     for request, length in enumerate(seq_lens.tolist()):
         begin, end = starts[request : request + 2]
         oldest = 0 if window is None else max(0, length - (end - begin) - window + 1)
+        if sights is not None and begin < end:
+            oldest = int(sights[begin:end, 0].min())
         if begin == end or oldest >= length:
             continue
         keys = torch.arange(oldest, length, device=q.device)
@@ -211,9 +222,11 @@ def paged_attention(
         if softcap is not None:
             scores = softcap * torch.tanh(scores / softcap)
         age = torch.arange(length - (end - begin), length, device=q.device)[:, None, None, None] - keys
-        if causal:
+        if sights is not None:
+            scores = scores.masked_fill(_unseen(sights[begin:end], keys)[:, None, None], -torch.inf)
+        elif causal:
             scores = scores.masked_fill(age < 0, -torch.inf)
-        if window is not None:
+        if window is not None and sights is None:
             scores = scores.masked_fill(age.abs() >= window, -torch.inf)
         total = scores.logsumexp(-1)
         blind = total == -torch.inf

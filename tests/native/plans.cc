@@ -1,47 +1,9 @@
 // Runs the library's own planner and ticket counter on the host, for test_plans.py.
-#include <algorithm>
-#include <numeric>
-#include <random>
-#include <utility>
-#include <vector>
-
-#include "attention/plan/items.h"
-#include "attention/plan/planner.h"
-#include "attention/plan/prefixes.h"
 #include "attention/scheduler.h"
+#include "host_planner.h"
 
 using namespace fastbackend;
 using namespace fastbackend::attention;
-
-namespace {
-
-// Takes each phase's indices in a random order, as threads might.
-struct ShuffledTeam {
-  std::mt19937* random;
-
-  int size() const { return 1024; }
-
-  template <class Body>
-  void each(int count, Body body) const {
-    std::vector<int> order(count);
-    std::iota(order.begin(), order.end(), 0);
-    std::shuffle(order.begin(), order.end(), *random);
-    for (const int i : order) body(i);
-  }
-
-  void add(uint32_t& total, uint32_t value) const { total += value; }
-  uint32_t take(uint32_t& total, uint32_t value) const { return std::exchange(total, total + value); }
-  void raise(uint32_t& most, uint32_t value) const { most = std::max(most, value); }
-  template <class T>
-  void lower(T& least, T value) const {
-    least = std::min(least, value);
-  }
-  uint64_t claim(uint64_t& word, uint64_t old, uint64_t value) const {
-    return std::exchange(word, word == old ? value : word);
-  }
-};
-
-}  // namespace
 
 // Plans into `work`, then lets `ctas` CTAs take tickets in a random order, in two launches. Writes the items that the
 // second launch served as rows of 17 integers, in ticket order, and returns their number or -1 if `work` is too small.
@@ -56,7 +18,7 @@ extern "C" int served_items(const int* query_start, const int* seq_lens, int req
                           heads,
                           kv_heads,
                           head_size,
-                          Mask::make(causal, window),
+                          Band::make(causal, window),
                           blackwell ? Chip::kBlackwell : Chip::kHopper,
                           invariant != 0};
   const PlanMemory memory{work, int64_t{4} * work_words, nullptr, scratch_floats};
@@ -64,11 +26,7 @@ extern "C" int served_items(const int* query_start, const int* seq_lens, int req
   const Lengths lengths = {query_start, seq_lens, block_table, page_shift(block_table, page_size)};
   const Batch batch = Batch::make(geometry, lengths, memory, wide ? kWide : kNarrow, ctas);
   if (2 * batch.list_bytes + 32 > memory.work_bytes) return -1;
-  PlannerState state;
-  const ShuffledTeam team{&random};
-  if (batch.can_share()) PrefixFinder(Batch::make(geometry, lengths, memory, kNarrow, ctas)).run(team);
-  Planner(batch, state).run(team);
-  ItemWriter(batch).run(team, 100);
+  plan_on_host(batch, Batch::make(geometry, lengths, memory, kNarrow, ctas), random);
   const Header& header = batch.list->header;
   places[0] = reinterpret_cast<int*>(batch.list) - static_cast<int*>(work);
   places[1] = header.first_merged, places[2] = header.merged_tokens;

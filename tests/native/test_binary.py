@@ -24,7 +24,7 @@ FAMILIES = {
         "gemm_kernel": sum(entry_point("gemm_format_sizes")()),
         "grouped_kernel": entry_point("experts_kernel_count")(),
         "sort_kernel": 1,
-        "attention_kernel": 2 * (5 + 4),
+        "attention_kernel": 2 * (2 * 2 * 5 + 1),  # types, caches, masks and tiles, and one tile for heads of 96
         **EVERYWHERE,
     },
     "sm_100a": {"gemm_kernel": 2 * 6, "attention_kernel": 2 * 2, **EVERYWHERE},
@@ -62,9 +62,13 @@ def test_holds_every_kernel_and_no_other(chip):
 def test_no_kernel_spills_registers(chip):
     assert len(stack_sizes(chip)) == sum(FAMILIES[chip].values())
     spilling = {name: size for name, size in stack_sizes(chip).items() if size}
-    # The warp that widens an e4m3 cache gains more from a load in flight than it loses by parking its counters.
-    for name, code in family(chip, "e4m3LNS0_5Width"):
-        assert spilling.pop(name, 0) <= 24 and "STL" not in code.partition("USETMAXREG.DEALLOC")[0], name
+    # Attention's loading warps have 24 registers. The one that widens an e4m3 cache gains more from a load in flight
+    # than it loses by parking its counters, and the scheduler parks a word of a listed item.
+    for name, code in family(chip, "attention_kernel"):
+        if "e4m3" in name and "Li256E" in name:  # its math warps park a few addresses and scales too
+            assert spilling.pop(name, 0) <= 48, name
+        elif "e4m3" in name or "ListedMask" in name:
+            assert spilling.pop(name, 0) <= 24 and "STL" not in code.partition("USETMAXREG.DEALLOC")[0], name
     assert spilling == {}
 
 

@@ -5,6 +5,7 @@ from itertools import accumulate
 
 import pytest
 import torch
+from visibility import visible_keys
 
 import fastbackend
 from fastbackend.ops.chips import HOPPER, max_head_size
@@ -40,8 +41,13 @@ def poisoned_caches(layout, pages, page, kv_heads, size, dtype, device):
     return tuple(poisoned((pages, page + gap, kv_heads, size), dtype, device)[:, :page] for gap in gaps)
 
 
-def dense_attention(q, k, v, causal=True, scale=None, window=None, softcap=None, sinks=None, k_scale=1, v_scale=1):
-    """Textbook attention over [batch, tokens, heads, D] in the dtype of `q`. Returns the output and the LSE."""
+def dense_attention(
+    q, k, v, causal=True, scale=None, window=None, softcap=None, sinks=None, k_scale=1, v_scale=1, visible=None
+):
+    """Textbook attention over [batch, tokens, heads, D] in the dtype of `q`. Returns the output and the LSE.
+
+    `visible` [tokens, keys] replaces `causal` and `window`.
+    """
     k, v = k * k_scale, v * v_scale
     batch, tokens, heads, size = q.shape
     keys, kv_heads = k.shape[1:3]
@@ -49,12 +55,13 @@ def dense_attention(q, k, v, causal=True, scale=None, window=None, softcap=None,
     scores = scores.view(batch, heads, tokens, keys) * (size**-0.5 if scale is None else scale)
     if softcap is not None:
         scores = (scores / softcap).tanh() * softcap
-    visible = torch.ones(tokens, keys, dtype=torch.bool, device=q.device)
-    diagonal = keys - tokens
-    if causal:
-        visible = visible.tril(diagonal)
-    if window is not None and window < tokens + keys:
-        visible = visible.triu(diagonal - window + 1).tril(diagonal + window - 1)
+    if visible is None:
+        visible = torch.ones(tokens, keys, dtype=torch.bool, device=q.device)
+        diagonal = keys - tokens
+        if causal:
+            visible = visible.tril(diagonal)
+        if window is not None and window < tokens + keys:
+            visible = visible.triu(diagonal - window + 1).tril(diagonal + window - 1)
     scores = scores.masked_fill(~visible, -torch.inf).to(torch.promote_types(q.dtype, torch.float32))
     if sinks is not None:
         scores = torch.cat([scores, sinks.to(scores.dtype)[:, None, None].expand(batch, heads, tokens, 1)], -1)
@@ -73,10 +80,10 @@ class Batch:
 
     def __init__(
         self, device, requests, heads=(8, 2), size=128, page=16, layout="halves", dtype=torch.bfloat16, padding=0,
-        cache_dtype=None, prefixes=(), **options,
+        cache_dtype=None, prefixes=(), mask=None, **options,
     ):  # fmt: skip
         skip_if_only_hopper_takes(size, device)
-        self.device, self.options = device, options
+        self.device, self.options, self.mask = device, options, mask
         starts = [0, *accumulate(queries for queries, _ in requests)]
         self.query_start = torch.tensor(starts, dtype=torch.int32, device=device)
         self.seq_lens = torch.tensor([keys for _, keys in requests], dtype=torch.int32, device=device)
@@ -88,6 +95,9 @@ class Batch:
         position = torch.arange(len(owner), device=device) - (lengths.cumsum(0) - lengths)[owner]
         if window := options.get("window"):
             live = position > (lengths - self.query_start.diff())[owner] - window
+            owner, position = owner[live], position[live]
+        if mask and mask.chunk:
+            live = position >= (lengths - self.query_start.diff())[owner] // mask.chunk * mask.chunk
             owner, position = owner[live], position[live]
         columns = max([1, *(-(-keys // page) for _, keys in requests)])
         names = torch.arange(len(requests) * columns).view(-1, columns)
@@ -132,15 +142,18 @@ class Batch:
 
     def plan(self, out=None, sharing=True):
         tokens, heads, size = self.q.shape
-        mask = {name: value for name, value in self.options.items() if name in ("causal", "window")}
+        band = {name: value for name, value in self.options.items() if name in ("causal", "window")}
         pages = dict(block_table=self.block_table, page_size=self.k_cache.shape[1]) if sharing else {}
         return fastbackend.plan_attention(
             self.query_start, self.seq_lens, num_tokens=tokens, num_heads=heads, num_kv_heads=self.k_cache.shape[2],
-            head_size=size, out=out or self.empty_plan(), **mask, **pages,
+            head_size=size, out=out or self.empty_plan(), mask=self.mask, **band, **pages,
         )  # fmt: skip
 
     def run(self, **options):
-        return fastbackend.paged_attention(**self.tensors(), **{"return_lse": True, **self.options, **options})
+        mask = None if options.get("plan") else self.mask
+        return fastbackend.paged_attention(
+            **self.tensors(), **{"return_lse": True, "mask": mask, **self.options, **options}
+        )
 
     def results(self):
         """(label, out, lse) for each tile shape."""
@@ -149,15 +162,23 @@ class Batch:
             poison(plan.scratch)
             yield f"max_query_len={hint}", *self.run(plan=plan, max_query_len=hint)
 
+    def _visible(self, request, queries, keys):
+        chunk, ranges, tree = self.mask
+        ranges = () if ranges is None else ranges[request].tolist()
+        tree = () if tree is None else tree[int(self.query_start[request]) :][:queries].tolist()
+        seen = visible_keys(queries, keys, self.options.get("window"), chunk, ranges, tree)
+        return torch.from_numpy(seen).to(self.device)
+
     def _reference(self, dtype):
         out = torch.zeros(self.q.shape, dtype=dtype, device=self.device)
         lse = torch.full(out.shape[:2], -torch.inf, dtype=torch.promote_types(dtype, torch.float32), device=self.device)
         alike = defaultdict(list)
         for request, shape in enumerate(zip(self.query_start.diff().tolist(), self.seq_lens.tolist(), strict=True)):
             if all(shape):
-                alike[shape].append(request)
+                alike[(*shape, request if self.mask else None)].append(request)
         page, kv_heads, size = self.k_cache.shape[1:]
-        for (queries, keys), requests in alike.items():
+        for (queries, keys, request), requests in alike.items():
+            visible = self.mask and self._visible(request, queries, keys)
             elements = keys * max(kv_heads * size, queries * out.shape[1])
             for some in torch.tensor(requests, device=self.device).split(max(1, 2**26 // elements)):
                 rows = self.query_start[some, None] + torch.arange(queries, device=self.device)
@@ -167,7 +188,7 @@ class Batch:
                     cache[pages].flatten(1, 2)[:, :keys].to(dtype).nan_to_num()
                     for cache in (self.k_cache, self.v_cache)
                 )
-                out[rows], lse[rows] = dense_attention(self.q[rows].to(dtype), k, v, **self.options)
+                out[rows], lse[rows] = dense_attention(self.q[rows].to(dtype), k, v, **self.options, visible=visible)
         return out, lse
 
     def expected(self):

@@ -200,7 +200,6 @@ def test_fp32_runs_only_on_the_cpu(device, op):
         ({"heads": (7, 2)}, ["num_heads", "q"]),
         ({"heads": (2, 4)}, ["num_heads", "q"]),
         ({"page": 48}, ["k_cache"]),
-        ({"size": 256, "cache_dtype": torch.float8_e4m3fn}, ["q"]),
         ({"size": 72, "cache_dtype": torch.float8_e4m3fn}, ["q"]),
         ({"cache_dtype": torch.float8_e5m2}, ["k_cache"]),
         ({"k_scale": 2.0}, ["k_scale"]),

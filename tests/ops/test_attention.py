@@ -197,3 +197,17 @@ def test_a_head_too_large_for_this_gpu_is_refused():
     q = torch.zeros(1, 1, 1, largest + 8, dtype=torch.bfloat16, device="cuda")
     with pytest.raises(ValueError, match=f"head_size .* up to {largest}"):
         fastbackend.attention(q, q, q)
+
+
+@pytest.mark.gpu
+@pytest.mark.hopper
+@pytest.mark.parametrize("dtype", DTYPES, ids=name_of)
+@pytest.mark.parametrize("size", [72, 80, 96])
+@pytest.mark.parametrize("requests", [MIXED, SPLIT], ids=["mixed", "split"])
+def test_the_kernel_for_heads_up_to_96_leaves_out_only_zeros(monkeypatch, requests, size, dtype):
+    batch = Batch("cuda", requests, (6, 2), size, dtype=dtype, padding=3)
+    monkeypatch.setenv("FASTBACKEND_EXPERIMENTAL", "0")
+    padded = batch.run(max_query_len=1 << 20)[0]
+    monkeypatch.setenv("FASTBACKEND_EXPERIMENTAL", "1")
+    batch.check()
+    assert_same_bits(batch.run(max_query_len=1 << 20)[0], padded)

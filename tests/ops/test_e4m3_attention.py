@@ -20,25 +20,25 @@ SCALED = {"cache_dtype": E4M3, "k_scale": 0.7, "v_scale": 2.5}
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=name_of)
-@pytest.mark.parametrize("size", [64, 128, 16, 80])
+@pytest.mark.parametrize("size", [64, 128, 256, 16, 80, 144, 208])
 def test_head_sizes(where, size, dtype):  # noqa: F811
     Batch(*where, heads=(6, 2), size=size, dtype=dtype, padding=2, **SCALED).check()
 
 
-@pytest.mark.parametrize("size", [64, 128])
+@pytest.mark.parametrize("size", [64, 128, 256])
 @pytest.mark.parametrize("options", OPTIONS, ids=name_of)
 def test_options(where, options, size):  # noqa: F811
     Batch(*where, size=size, sinks=torch.randn(8, device=where[0]), **SCALED, **options).check()
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize(("page", "size"), [(16, 96), (64, 64), (256, 128)])
+@pytest.mark.parametrize(("page", "size"), [(16, 96), (64, 64), (256, 128), (32, 256)])
 def test_pages_and_layouts(where, page, size, layout):  # noqa: F811
     Batch(*where, heads=(4, 2), size=size, page=page, layout=layout, cache_dtype=E4M3).check()
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("size", [64, 128])
+@pytest.mark.parametrize("size", [64, 128, 256])
 @pytest.mark.parametrize(
     "requests",
     [
@@ -52,8 +52,9 @@ def test_large_batches(requests, size):
 
 
 @pytest.mark.parametrize("factor", [1e-30, 1e-4, 1e3, 1e30])
-def test_queries_far_outside_the_range_of_e4m3(device, factor):
-    batch = Batch(device, [(3, 200), (70, 70)], cache_dtype=E4M3, scale=0.1 / max(factor, 1e-4))
+@pytest.mark.parametrize("size", [128, 256])
+def test_queries_far_outside_the_range_of_e4m3(device, size, factor):
+    batch = Batch(device, [(3, 200), (70, 70)], size=size, cache_dtype=E4M3, scale=0.1 / max(factor, 1e-4))
     batch.q *= factor
     batch.check()
 
@@ -92,7 +93,9 @@ def test_both_scales_apply(device, queries):
 @pytest.mark.parametrize("dtype", DTYPES, ids=name_of)
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("rotates", [False, True])
-@pytest.mark.parametrize("shape", [(12, 7, 1, 16), (37, 9, 3, 64), (19, 32, 8, 128), (9, 4, 4, 80)], ids=name_of)
+@pytest.mark.parametrize(
+    "shape", [(12, 7, 1, 16), (37, 9, 3, 64), (19, 32, 8, 128), (9, 4, 4, 80), (11, 4, 2, 256)], ids=name_of
+)
 def test_writes_are_the_16_bit_ones_scaled_and_saturated(device, shape, rotates, layout, dtype):
     scales = {"k_scale": torch.tensor(0.004, device=device), "v_scale": torch.tensor([3.0], device=device)}
     stored = []

@@ -17,12 +17,14 @@ from fastbackend.ops.linear import run_gemm
 from . import test_gemm, test_norm
 from .batches import LAYOUTS, LSE_SLACK, Batch, dense_attention
 from .compare import DTYPES, Expected, Failures
-from .memory import padded_copy
+from .memory import E4M3, padded_copy
 from .narrow import FP4, INT4, LOSSLESS, NarrowProduct
 from .products import KINDS, Product
+from .test_attention_masks import masked
 from .test_cache import Step
 from .test_gemm_variants import legal_configs
 from .test_packed_variants import configs_of
+from .test_varlen import Sequences
 
 pytestmark = pytest.mark.usefixtures("poisoned_outputs")
 
@@ -113,6 +115,39 @@ def check_paged_attention(device, requests, heads, q_layout, table_gap, sinks, p
     else:
         for name, expected, got in zip(("out", "lse"), batch.expected(), batch.run(), strict=True):
             expected.check(got, name)
+
+
+def draw_masked_attention(dice):
+    most_queries = dice.choice([1, 64, 400])
+    counts = [dice.size(most_queries) for _ in range(dice.size(6))]
+    return {
+        "requests": [(queries, queries + dice.count(5000)) for queries in counts],
+        "kind": dice.choice(["chunk", "ranges", "tree"]),
+        "seed": dice.randrange(1000),
+        "chunk": dice.choice([None, dice.size(3000)]),
+        "window": dice.choice([None, dice.size(3000)]),
+        "heads": dice.heads(),
+        "size": dice.head_size(16),
+        "page": dice.choice([16, 64, 256]),
+        "dtype": dice.choice(DTYPES),
+        "cache_dtype": dice.choice([None, None, E4M3]),
+        "padding": dice.choice([0, dice.size(70)]),
+    }
+
+
+def draw_varlen_attention(dice):
+    return {
+        "lengths": [dice.size(1500), *(dice.count(700) for _ in range(dice.count(12)))],
+        "heads": dice.heads(),
+        "size": dice.head_size(),
+        "dtype": dice.choice(DTYPES),
+        "padding": dice.choice([0, dice.size(70)]),
+        "options": dice.attention_options(300),
+    }
+
+
+def check_varlen_attention(device, options, **setup):
+    Sequences(device, **setup).check(**options)
 
 
 def draw_attention(dice):
@@ -233,6 +268,8 @@ def check_norms(device, eps, **setup):
 # How to draw a case, how to check it, and how many a GPU runs.
 OPS = {
     "paged_attention": (draw_paged_attention, check_paged_attention, 650),
+    "masked_attention": (draw_masked_attention, lambda device, **case: masked(device, **case).check(), 200),
+    "varlen_attention": (draw_varlen_attention, check_varlen_attention, 100),
     "attention": (draw_attention, check_attention, 150),
     "linear": (draw_linear, check_linear, 400),
     "linear_with_any_config": (draw_linear_with_any_config, check_linear, 300),
@@ -254,7 +291,9 @@ def run_case(op, device, seed):
         raise AssertionError(f"{error}\n  in {case}") from error
 
 
-@pytest.mark.parametrize("op", [pytest.param(op, marks=[pytest.mark.hopper] * ("packed" in op)) for op in OPS])
+@pytest.mark.parametrize(
+    "op", [pytest.param(op, marks=[pytest.mark.hopper] * op.startswith(("packed", "masked"))) for op in OPS]
+)
 def test_random_calls_match_the_reference(device, op):
     failures = Failures()
     for seed in range(CPU_CASES if device == "cpu" else OPS[op][2]):

@@ -153,7 +153,11 @@ def pool(name="MHATokenToKVPool", layout="nhd"):
     [
         (dict(dtype=torch.float32), {}, "--dtype"),
         (dict(kv_cache_dtype=torch.float8_e5m2), {}, "--kv-cache-dtype"),
-        (dict(kv_cache_dtype=torch.float8_e4m3fn), dict(head_dim=256), "multiple of 16 up to 128.*--kv-cache-dtype"),
+        (
+            dict(kv_cache_dtype=torch.float8_e4m3fn),
+            dict(head_dim=256),
+            "head sizes over 128 is experimental.*--kv-cache-dtype",
+        ),
         (dict(is_hybrid_swa=True), {}, "--disable-hybrid-swa-memory"),
         (dict(token_to_kv_pool=pool(layout="hnd")), {}, "SGLANG_USE_HND_KVCACHE"),
         (dict(token_to_kv_pool=pool("HybridLinearKVPool")), {}, "HybridLinearKVPool.*FASTBACKEND_DISABLE=attention"),

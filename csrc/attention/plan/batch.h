@@ -90,6 +90,7 @@ struct Arrays {
   MergedToken* merged;
   Entry* entries;
   Summary* summary;
+  Sight* sights;
   PrefixCounts* counts;
   Path* paths;
   Run* runs;  // [level, leader]
@@ -144,15 +145,18 @@ struct Batch {
     return int64_t{packs()} * (geometry.tokens / packing.tokens + owners()) + max_pieces + workers;
   }
 
-  // Lengths are clamped, since nothing has checked them.
-  FB_ANYWHERE Range rows_of(int request) const {
-    const int begin = clamp(lengths.query_start[request], 0, geometry.tokens);
-    return {begin, request == geometry.requests ? geometry.tokens
-                                                : clamp(lengths.query_start[request + 1], begin, geometry.tokens)};
-  }
+  FB_ANYWHERE Range rows_of(int request) const { return lengths.rows_of(geometry, request); }
+  FB_ANYWHERE int keys_of(int request) const { return lengths.keys_of(geometry, request); }
 
-  FB_ANYWHERE int keys_of(int request) const {
-    return request == geometry.requests ? 0 : clamp(lengths.seq_lens[request], 0, kMaxKeys);
+  // A run's rows see all of its keys, whatever the mask.
+  FB_ANYWHERE bool is_masked(const Entry& entry) const { return geometry.listed && entry.kind != Kind::kShared; }
+
+  FB_ANYWHERE RequestMask mask_of(const Entry& entry) const {
+    return {geometry.band,
+            lengths.mask,
+            entry.request,
+            {entry.first_token, entry.first_token + entry.tokens},
+            entry.seq_len};
   }
 
   FB_ANYWHERE Run& run(RunName name) const { return arrays.runs[name.level * geometry.requests + name.leader]; }
@@ -181,7 +185,9 @@ struct Batch {
     place(arrays.merged, max_slots / 2);
     place(arrays.entries, owners() + geometry.requests);
     place(arrays.summary, 1);
-    list_bytes = sizeof(WorkList) + (max_items() + kMaxSharedItems) * sizeof(Item) + bytes;
+    place(arrays.sights, geometry.listed ? geometry.tokens : 0);
+    const int64_t item_bytes = geometry.listed ? sizeof(ListedItem) : sizeof(Item);
+    list_bytes = sizeof(WorkList) + (max_items() + kMaxSharedItems) * item_bytes + bytes;
   }
 };
 

@@ -14,7 +14,8 @@ FB_ANYWHERE Item whole_tile(const Batch& batch, const Entry& entry, int tile) {
                .tokens = lesser(batch.packing.tokens, entry.tokens - skipped),
                .position = entry.kind == Kind::kShared ? entry.seq_len : entry.seq_len - entry.tokens + skipped,
                .seq_len = entry.seq_len};
-  const Range keys = item.visible(batch.geometry.mask);
+  const Range keys = batch.is_masked(entry) ? batch.mask_of(entry).seen_by_some({skipped, skipped + item.tokens})
+                                            : item.visible(batch.geometry.band);
   item.first_key = greater(entry.first_key, keys.begin / step * step);
   item.steps = greater(1, ceil_div(keys.end - item.first_key, step));
   return item;

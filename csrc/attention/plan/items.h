@@ -1,4 +1,5 @@
-// The last stage of planning: writes each entry's items, and the tokens that are shared or merged at the end.
+// The last stage of planning: writes each entry's items, the tokens that are shared or merged at the end, and any
+// sights.
 //
 // A request's tiles go out longest first, a few KV heads at a time, so that the keys in use fit in L2. Items that only
 // wait for memory alternate with the others, so that the memory bus and the tensor cores work at the same time.
@@ -19,9 +20,11 @@ class ItemWriter {
     team.each(summary_.entries * lanes, [&](int i) {
       const Entry entry = batch_.arrays.entries[i / lanes];
       for (int index = i % lanes; index < entry.tiles * batch_.packs() * entry.pieces; index += lanes)
-        batch_.list->items()[ticket_of(entry.first_item + index)] = item_of(entry, index);
+        write_item(entry, item_of(entry, index), ticket_of(entry.first_item + index));
       for (int token = i % lanes; entry.kind == Kind::kMergedAtEnd && token < entry.tokens; token += lanes)
         write_token(entry, token);
+      for (int token = i % lanes; batch_.is_masked(entry) && token < entry.tokens; token += lanes)
+        batch_.arrays.sights[entry.first_token + token] = batch_.mask_of(entry).sight(token);
     });
   }
 
@@ -34,6 +37,18 @@ class ItemWriter {
     const bool second = place >= streaming;
     const uint32_t rank = second ? place - streaming : place;
     return rank < pairs ? 2 * rank + second : pairs + rank;
+  }
+
+  FB_ANYWHERE void write_item(const Entry& entry, const Item& item, uint32_t ticket) const {
+    if (!batch_.geometry.listed) {
+      batch_.list->items()[ticket] = item;
+    } else if (!batch_.is_masked(entry)) {
+      batch_.list->items<ListedItem>()[ticket] = {item, {0, item.seq_len}, 0};
+    } else {
+      const RequestMask mask = batch_.mask_of(entry);
+      const Range queries = {item.first_token - entry.first_token, item.first_token - entry.first_token + item.tokens};
+      batch_.list->items<ListedItem>()[ticket] = {item, mask.seen_by_all(queries), mask.seen_by_some(queries).begin};
+    }
   }
 
   FB_ANYWHERE void write_token(const Entry& entry, int token) const {

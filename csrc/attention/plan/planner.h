@@ -117,6 +117,9 @@ class Planner {
       const int first = whole_tile(batch_, entry, 0).steps, last = whole_tile(batch_, entry, entry.tiles - 1).steps;
       entry.shortest = lesser(first, last);
       entry.longest = greater(first, last);
+      const int peak = batch_.is_masked(entry) ? batch_.mask_of(entry).last_chunk_end() : -1;
+      if (peak >= 0)
+        entry.longest = greater(entry.longest, whole_tile(batch_, entry, peak / batch_.packing.tokens).steps);
     }
     arrays_.entries[index] = entry;
     team.add(state_.steps, uint64_t{1} * entry.tiles * batch_.packs() * (entry.shortest + entry.longest) / 2);
@@ -197,7 +200,8 @@ class Planner {
     list.header = {.count = static_cast<int>(arrays_.summary->items),
                    .signature = batch_.signature,
                    .merged_tokens = state_.backwards ? 0 : static_cast<int>(state_.merged_tokens),
-                   .first_merged = static_cast<int>(arrays_.merged - list.merged())};
+                   .first_merged = static_cast<int>(arrays_.merged - list.merged()),
+                   .first_sight = static_cast<int>(arrays_.sights - list.sights())};
     list.meetings[0] = {}, list.next_ticket = 0;
   }
 

@@ -55,7 +55,7 @@ class PrefixFinder {
     constexpr int kMostTokensInTile = 192;
     const int tokens = batch_.rows_of(request).size(), keys = batch_.keys_of(request);
     const bool is_short = tokens > 0 && tokens * batch_.packing.heads <= 64;
-    const bool sees_all = keys + kMostTokensInTile <= batch_.geometry.mask.before;
+    const bool sees_all = keys + kMostTokensInTile <= batch_.geometry.band.before && keys <= batch_.lengths.mask.chunk;
     const int64_t listed = batch_.lengths.block_table.size[1] << batch_.lengths.page_shift;
     const int limit = is_short && sees_all ? clamp<int64_t>(keys - tokens, 0, listed) / kGrain * kGrain : 0;
     return {.tokens = tokens, .limit = limit, .bucket = -1};

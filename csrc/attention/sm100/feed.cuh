@@ -44,7 +44,7 @@ __device__ void load_cache(const Params& params, Shared<S> shared) {
 
   for_each_item(shared, [&](const Item& item, int steps) {
     const int request = item.request, kv_head = ptx::uniform(item.kv_head);
-    const Range stored = item.stored(params.mask);
+    const Range stored = item.stored(params.band);
     const auto policy = ptx::CachePolicy::for_data(ptx::uniform(item.read_once));
     int key = ptx::uniform(item.first_key), pages = 0;
     uint32_t box = 0;

@@ -61,7 +61,7 @@ class Correction {
   // Other steps need not wait for V: this step's scores are ready, so the stage's last use is over and the phase is
   // clear.
   __device__ void clean_values(const Item& item, int key) {
-    const Range stored = item.stored(params_.mask);
+    const Range stored = item.stored(params_.band);
     const int begin = stored.begin - key, end = stored.end - key;
     if (begin <= 0 && end >= S::kKeys) return;
     values_.wait_until_full("V");

@@ -11,6 +11,7 @@ constexpr int kHalfRows = 128;
 
 template <int kPaddedHeadSize>
 struct Layout {
+  using Item = attention::Item;
   static constexpr int kChannels = kPaddedHeadSize;
   static constexpr int kSlabs = kChannels / kSlabColumns;
   static constexpr bool kE4m3 = false;

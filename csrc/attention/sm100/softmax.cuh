@@ -21,9 +21,9 @@ class Softmax {
     uint32_t parity = 0;
     for_each_item(shared_, [&](const Item& item, int steps) {
       if (half_ >= halves_of(params_, item)) return;
-      const Mask mask = params_.mask;
+      const Band band = params_.band;
       const int position = item.position + params_.packing.token_of(half_ * kHalfRows + row());
-      const Range seen = {Item::seen_begin(position, mask), item.seen_end(position, mask)};
+      const Range seen = {Item::seen_begin(position, band), item.seen_end(position, band)};
       SoftmaxRow total;
 #pragma unroll 1
       for (int key = ptx::uniform(item.first_key), end = key + steps * S::kKeys; key < end; key += S::kKeys) {

@@ -1,3 +1,5 @@
 #include "attention/sm90/kernel.cuh"
 
-template void fastbackend::attention::launch_sm90<fastbackend::Bf16, fastbackend::Bf16>(const Params&, Width, Queue);
+namespace fastbackend::attention {
+template void launch_sm90<Bf16, Bf16, BandMask>(const Params&, Width, Queue);
+}

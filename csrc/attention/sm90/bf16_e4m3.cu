@@ -1,3 +1,5 @@
 #include "attention/sm90/kernel.cuh"
 
-template void fastbackend::attention::launch_sm90<fastbackend::Bf16, fastbackend::E4m3>(const Params&, Width, Queue);
+namespace fastbackend::attention {
+template void launch_sm90<Bf16, E4m3, BandMask>(const Params&, Width, Queue);
+}

@@ -9,29 +9,19 @@
 
 namespace fastbackend::attention {
 
-// Reads a warp's 16 rows of Q from `tile` as A operands. For each 32 channels there is a small term, and in the second
-// half of `terms` the large one, since tensor cores drop the low bits of what they add to a large sum.
-// A row of Q is `scales` times the sum of its terms.
+// One row of Q in shared memory, of which each thread of a quad takes four channels in every 16. The row is `scale`
+// times the sum of a large and a small term. It is read twice, for want of registers.
 template <class S>
-__device__ inline void split_queries(uint32_t tile, int warp, int used_rows, uint32_t (&terms)[S::kChannels / 16][4],
-                                     float (&scales)[2]) {
-  constexpr int kParts = S::kChannels / 16;
-  constexpr float kSmallestRow = 0x1p-40f;  // keeps the scale of a row of zeros positive
-  const int lane = ptx::lane();
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    if (16 * warp + 8 * half >= used_rows) {
-      scales[half] = 1;
-#pragma unroll
-      for (auto& term : terms) term[half] = term[2 + half] = 0;
-      continue;
-    }
-    const uint32_t row = tile + tile_row(warp, half) * kSlabRowBytes + 8 * (lane % 2);
-    // Read twice, for want of registers.
-    const auto part = [&](int i) {
-      const int vector = (2 * (i % 4) + lane / 2 % 2) ^ lane / 4;
-      return unpack<typename S::Element>(ptx::load_shared_8_bytes(row + i / 4 * S::kQSlabBytes + 16 * vector));
-    };
+class QueryRow {
+ public:
+  static constexpr int kParts = S::kChannels / 16;
+  struct Terms {
+    uint32_t small, large;
+  };
+
+  __device__ QueryRow(uint32_t tile, int warp, int half, float& scale)
+      : row_(tile + tile_row(warp, half) * kSlabRowBytes + 8 * (ptx::lane() % 2)) {
+    constexpr float kSmallestRow = 0x1p-40f;  // keeps the scale of a row of zeros positive
     float largest = kSmallestRow;
 #pragma unroll
     for (int i = 0; i < kParts; ++i) {
@@ -40,17 +30,80 @@ __device__ inline void split_queries(uint32_t tile, int warp, int used_rows, uin
     }
     // A power of two, so that scaling is exact, which puts the largest value between 128 and 256.
     const int exponent = __float_as_int(quad_max(largest)) & 0x7f800000;
-    scales[half] = __int_as_float(exponent - (7 << 23));
-    const float inverse = __uint_as_float((254u + 7 << 23) - exponent);
+    scale = __int_as_float(exponent - (7 << 23));
+    inverse_ = __uint_as_float((254u + 7 << 23) - exponent);
+  }
+
+  __device__ Terms terms(int i) const {
+    float4 rest = inverse_ * part(i);
+    const uint32_t large = pack_e4m3(rest);
+    rest += -1.0f * unpack<Fp16>(widen_e4m3(large));
+    return {pack_e4m3(rest), large};
+  }
+
+ private:
+  __device__ float4 part(int i) const {
+    const int vector = (2 * (i % 4) + ptx::lane() / 2 % 2) ^ ptx::lane() / 4;
+    return unpack<typename S::Element>(ptx::load_shared_8_bytes(row_ + i / 4 * S::kQSlabBytes + 16 * vector));
+  }
+
+  const uint32_t row_;
+  float inverse_;
+};
+
+// Reads a warp's 16 rows of Q from `tile` as A operands. For each 32 channels there is a small term, and in the second
+// half of `terms` the large one, since tensor cores drop the low bits of what they add to a large sum.
+template <class S>
+__device__ inline void split_queries(uint32_t tile, int warp, int used_rows, uint32_t (&terms)[S::kChannels / 16][4],
+                                     float (&scales)[2]) {
+  constexpr int kParts = QueryRow<S>::kParts;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    if (16 * warp + 8 * half >= used_rows) {
+      scales[half] = 1;
+#pragma unroll
+      for (auto& term : terms) term[half] = term[2 + half] = 0;
+      continue;
+    }
+    const QueryRow<S> row(tile, warp, half, scales[half]);
 #pragma unroll
     for (int i = 0; i < kParts; ++i) {
-      float4 rest = inverse * part(i);
-      const uint32_t large = pack_e4m3(rest);
-      rest += -1.0f * unpack<Fp16>(widen_e4m3(large));
-      terms[i / 2][i % 2 * 2 + half] = pack_e4m3(rest);
+      const auto [small, large] = row.terms(i);
+      terms[i / 2][i % 2 * 2 + half] = small;
       terms[kParts / 2 + i / 2][i % 2 * 2 + half] = large;
     }
   }
+}
+
+// Where the terms of the channels from 32 * part lie in a row that was split in place, in units of 32 bytes.
+__device__ constexpr int place_of_term(int part, bool large) { return part / 2 * 4 + 2 * large + part % 2; }
+
+// For a head too wide for registers. A slab's row becomes the small terms of its 64 channels, and then the large ones.
+// Run by a warpgroup.
+template <class S>
+__device__ inline void split_queries_in_place(uint32_t tile, int warp, int used_rows, float (&scales)[2]) {
+  const int lane = ptx::lane();
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    scales[half] = 1;
+    if (16 * warp + 8 * half >= used_rows) continue;
+    const QueryRow<S> row(tile, warp, half, scales[half]);
+#pragma unroll 1
+    for (int slab = 0; slab < S::kSlabs; ++slab) {
+      typename QueryRow<S>::Terms terms[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) terms[i] = row.terms(4 * slab + i);
+      __syncwarp();
+      const uint32_t to = tile + slab * S::kQSlabBytes + tile_row(warp, half) * kSlabRowBytes + 4 * (lane % 4);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        ptx::store_shared_4_bytes(to + 16 * (i ^ lane / 4), terms[i].small);
+        ptx::store_shared_4_bytes(to + 16 * ((4 + i) ^ lane / 4), terms[i].large);
+      }
+    }
+  }
+  ptx::fence_async_proxy();
+  ptx::named_sync(kWarpgroupBarrier + warp / 4, ptx::kWarpgroupThreads);
 }
 
 // Run by one warp. Eight neighbouring lanes take the same channels of eight keys, which the swizzle puts in eight
@@ -76,7 +129,9 @@ __device__ void widen_values(Shared<S> shared) {
       // Each load is issued before the stores of the one before, or the warp would spend half of its time waiting.
 #pragma unroll 1
       for (int slab = 0; slab < S::kSlabs; ++slab) {
-        const uint32_t source = shared.loaded_v(loaded.slot) + (from ^ 64 * slab);
+        const uint32_t source =
+            shared.loaded_v(loaded.slot) +
+            (S::kStoredSlabs == 1 ? from ^ 64 * slab : slab / 2 * S::kKeySlabBytes + (from ^ slab % 2 * 64));
         const uint32_t target = shared.v(widened.slot) + slab * S::kKeySlabBytes + to;
         uint4 next = ptx::load_shared_16_bytes(source);
 #pragma unroll

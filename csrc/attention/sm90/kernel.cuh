@@ -65,22 +65,23 @@ void launch_shape(const Params& params, Queue queue) {
   launch<attention_kernel<S>>({sm_count(queue.device), S::kThreads, Shared<S>::kBytes}, params, queue);
 }
 
-template <class Element, class Stored, int kChannels>
+template <class Element, class Stored, class Mask, int kChannels>
 void launch_width(const Params& params, Width width, Queue queue) {
-  width == kNarrow ? launch_shape<Shape<Element, Stored, kNarrow, kChannels>>(params, queue)
-                   : launch_shape<Shape<Element, Stored, kWide, kChannels>>(params, queue);
+  width == kNarrow ? launch_shape<Shape<Element, Stored, Mask, kNarrow, kChannels>>(params, queue)
+                   : launch_shape<Shape<Element, Stored, Mask, kWide, kChannels>>(params, queue);
 }
 
-template <class Element, class Stored>
+template <class Element, class Stored, class Mask>
 void launch_sm90(const Params& params, Width width, Queue queue) {
-  switch (padded_head_size(params.head_size)) {
-    case 64:
-      return launch_width<Element, Stored, 64>(params, width, queue);
-    case 128:
-      return launch_width<Element, Stored, 128>(params, width, queue);
-    default:  // both widths have the same tile
-      if constexpr (std::is_same_v<Element, Stored>) launch_shape<Shape<Element, Stored, kWide, 256>>(params, queue);
+  const int channels = padded_head_size(params.head_size);
+  // Narrow tiles only wait for memory, so shorter MMAs would not help them.
+  if constexpr (std::is_same_v<Element, Stored> && std::is_same_v<Mask, BandMask>) {
+    if (width == kWide && channels == 128 && params.head_size <= 96 && experiments_are_on())
+      return launch_shape<Shape<Element, Stored, Mask, kWide, 96>>(params, queue);
   }
+  if (channels == 64) return launch_width<Element, Stored, Mask, 64>(params, width, queue);
+  if (channels == 128) return launch_width<Element, Stored, Mask, 128>(params, width, queue);
+  launch_shape<Shape<Element, Stored, Mask, kWide, 256>>(params, queue);  // both widths have the same tile
 }
 
 }  // namespace fastbackend::attention

@@ -9,15 +9,18 @@
 
 namespace fastbackend::attention {
 
-template <class ElementType, class StoredType, Width kWidth, int kPaddedHeadSize>
+template <class ElementType, class StoredType, class MaskType, Width kWidth, int kMostChannels>
 struct Shape {
   using Element = ElementType;  // of q and out
   using Stored = StoredType;    // in the cache
+  using Mask = MaskType;
+  using Item = typename Mask::Item;
   static constexpr bool kE4m3 = std::is_same_v<Stored, E4m3>;
-  using Weight = std::conditional_t<kE4m3, Fp16, Element>;  // both operands of PV
-  static constexpr int kChannels = kPaddedHeadSize;
+  using Weight = std::conditional_t<kE4m3, Fp16, Element>;           // both operands of PV
+  static constexpr int kChannels = padded_head_size(kMostChannels);  // in memory
+  static constexpr int kUsedChannels = kMostChannels;                // by the MMAs
   static constexpr int kSlabs = kChannels / kSlabColumns;
-  static constexpr int kStoredSlabs = kE4m3 ? 1 : kSlabs;
+  static constexpr int kStoredSlabs = kE4m3 ? ceil_div(kSlabs, 2) : kSlabs;
   static constexpr int kRows = tile_shape(kWidth, kChannels).rows;
   static constexpr int kKeys = tile_shape(kWidth, kChannels).keys;
   static constexpr int kWarpgroups = kRows / 64;
@@ -26,7 +29,7 @@ struct Shape {
 
   // Q in registers frees its buffer for the next item at once, and spares shared memory a read in every step.
   static constexpr bool kQInRegisters = kChannels <= 128;
-  static constexpr int kStages = kChannels == 256 ? 2 : kWarpgroups == 3 ? 6 : kStoredSlabs < kSlabs ? 4 : 3;
+  static constexpr int kStages = kChannels == 256 ? 2 + kE4m3 : kWarpgroups == 3 ? 6 : kStoredSlabs < kSlabs ? 4 : 3;
   // V's ring, or with e4m3 the ring that it is widened into. Those stages follow the loaded ones.
   static constexpr int kValueStages = kE4m3 ? 2 : kStages;
   static constexpr int kItemSlots = 4;
@@ -54,7 +57,7 @@ struct alignas(1024) Tiles {
 // Follows the tiles.
 template <class S>
 struct Control {
-  Item items[S::kItemSlots];
+  typename S::Item items[S::kItemSlots];
   Header header;
   uint64_t item_barriers[2 * S::kItemSlots];
   uint64_t q_barriers[2];

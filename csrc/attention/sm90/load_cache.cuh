@@ -30,10 +30,10 @@ __device__ void load_cache(const Params& params, Shared<S> shared, bool keys) {
 
   for (;; items.advance()) {
     items.wait_until_full("an item to load");
-    const Item& item = shared.control.items[items.slot];
+    const auto& item = shared.control.items[items.slot];
     const int steps = ptx::uniform(item.steps), request = item.request, kv_head = ptx::uniform(item.kv_head);
     if (steps == 0) return;
-    const Range stored = item.stored(params.mask);
+    const Range stored = item.stored(params.band);
     const auto policy = ptx::CachePolicy::for_data(ptx::uniform(item.read_once));
     int key = ptx::uniform(item.first_key);
     __syncwarp();

@@ -3,6 +3,7 @@
 
 #include "attention/load.cuh"
 #include "attention/sm90/e4m3.cuh"
+#include "attention/sm90/masks.cuh"
 #include "attention/sm90/output.cuh"
 #include "ptx/wgmma.cuh"
 
@@ -50,14 +51,16 @@ class Math {
         complete_output();
       }
 #pragma unroll
-      for (int i = 0; S::kE4m3 && i < S::kChannels / 2; ++i) output_[i] *= shared_.control.v_scale;
-      finish_item<S>(params_, shared_, shared_.control.items[finished.slot], output_, totals, warp_);
+      for (int i = 0; S::kE4m3 && i < S::kUsedChannels / 2; ++i) output_[i] *= shared_.control.v_scale;
+      finish(shared_.control.items[finished.slot], totals);
       __syncwarp();
       finished.release();
     }
   }
 
  private:
+  using Mask = typename S::Mask;
+  using Item = typename S::Item;
   using Stored = typename S::Stored;
   using Weight = typename S::Weight;
 
@@ -72,8 +75,8 @@ class Math {
     if (steps == 0) return false;
     key_ = ptx::uniform(next.first_key);
     end_key_ = key_ + steps * S::kKeys;
-    unmasked_ = {ptx::uniform(Item::seen_begin(next.position + next.tokens - 1, params_.mask)),
-                 ptx::uniform(next.seen_end(next.position, params_.mask) - S::kKeys + 1)};
+    unmasked_ = {ptx::uniform(Mask::common_begin(params_, next)),
+                 ptx::uniform(Mask::common_end(params_, next) - S::kKeys + 1)};
     // Rows past the item's hold junk. An infinite base is never raised, which keeps them off the softmax's slow path.
     const int used_rows = ptx::uniform(next.tokens) * params_.packing.heads;
 #pragma unroll
@@ -82,14 +85,18 @@ class Math {
 
     queries_.wait_until_full("Q");
     if constexpr (S::kE4m3) {
-      split_queries<S>(shared_.q(), warp_, used_rows, query_, row_scales_);
+      if constexpr (S::kQInRegisters) {
+        split_queries<S>(shared_.q(), warp_, used_rows, query_, row_scales_);
+      } else {
+        split_queries_in_place<S>(shared_.q(), warp_, used_rows, row_scales_);
+      }
       const float factor = shared_.control.k_scale * (params_.to_tanh != 0.0f ? params_.to_tanh : params_.to_log2);
       row_scales_[0] *= factor, row_scales_[1] *= factor;
     } else if constexpr (S::kQInRegisters) {
       const int lane = ptx::lane();
       const uint32_t row = shared_.q() + (16 * warp_ + lane % 16) * kSlabRowBytes;
 #pragma unroll
-      for (int i = 0; i < S::kChannels / 16; ++i) {
+      for (int i = 0; i < S::kUsedChannels / 16; ++i) {
         ptx::load_matrices(query_[i], row + i / 4 * S::kQSlabBytes + 16 * ((2 * (i % 4) + lane / 16) ^ lane % 8));
       }
     }
@@ -136,14 +143,15 @@ class Math {
     const auto q = S::kQInRegisters ? k : ptx::Operand::at(ptx::uniform(shared_.q() + warp_ / 4 * 64 * kSlabRowBytes));
     ptx::wgmma_begin();
 #pragma unroll
-    for (int i = 0; i < S::kChannels / 16; ++i) {
+    for (int i = 0; i < S::kUsedChannels / 16; ++i) {
       // Each of Q's two e4m3 terms meets all of K.
       const int part = S::kE4m3 ? i % (S::kChannels / 32) : i;
       const ptx::Operand k_part = k + (part / 4 * S::kKeySlabBytes + part % 4 * 32);
       if constexpr (S::kQInRegisters) {
         ptx::wgmma<Stored>(scores_, query_[i], k_part, i > 0);
       } else {
-        ptx::wgmma<Stored>(scores_, q + (i / 4 * S::kQSlabBytes + i % 4 * 32), k_part, i > 0);
+        const int place = S::kE4m3 ? place_of_term(part, i > part) : i;
+        ptx::wgmma<Stored>(scores_, q + (place / 4 * S::kQSlabBytes + place % 4 * 32), k_part, i > 0);
       }
     }
     ptx::wgmma_commit();
@@ -178,7 +186,10 @@ class Math {
         scores_[i] = fast_tanh(scores_[i] * (S::kE4m3 ? row_scales_[i / 2 % 2] : params_.to_tanh));
       }
     }
-    if (needs_mask(key_)) apply_mask(scores_, params_, item(), key_, warp_), softmax_.expect_mask();
+    if (needs_mask(key_)) {
+      Mask::apply(scores_, params_, shared_.control.header, item(), key_, warp_);
+      softmax_.expect_mask();
+    }
     key_ += S::kKeys;
   }
 
@@ -189,7 +200,7 @@ class Math {
     const float to_log2[2] = {by_row ? row_scales_[0] : params_.to_log2, by_row ? row_scales_[1] : params_.to_log2};
     softmax_.template step<kFirstOfItem>(scores_, to_log2, weights_, [&](const float (&factors)[2]) {
 #pragma unroll
-      for (int i = 0; i < (kFirstOfItem ? 0 : S::kChannels / 2); ++i) output_[i] *= factors[i / 2 % 2];
+      for (int i = 0; i < (kFirstOfItem ? 0 : S::kUsedChannels / 2); ++i) output_[i] *= factors[i / 2 % 2];
     });
     ptx::pin(weights_);
     if constexpr (!kFirstOfItem) ptx::pin(output_);
@@ -200,7 +211,7 @@ class Math {
   __device__ void clean_values() {
     const int first = key_ - S::kKeys;
     if (!needs_mask(first)) return;
-    const Range stored = item().stored(params_.mask);
+    const Range stored = item().stored(params_.band);
     const int begin = ptx::uniform(stored.begin) - first, end = ptx::uniform(stored.end) - first;
 #pragma unroll 1
     for (int side = 0; side < 2; ++side) {
@@ -209,6 +220,17 @@ class Math {
       values_.wait_until_full("V");
       zero_values<S>(shared_, values_.slot, rows);
       ptx::named_sync(kWarpgroupBarrier + warp_ / 4, ptx::kWarpgroupThreads);
+    }
+  }
+
+  __device__ __forceinline__ void finish(const Item& item, const SoftmaxRow (&totals)[2]) {
+    if constexpr (S::kUsedChannels == S::kChannels) {
+      finish_item<S>(params_, shared_, item, output_, totals, warp_);
+    } else {
+      float padded[S::kChannels / 2] = {};
+#pragma unroll
+      for (int i = 0; i < S::kUsedChannels / 2; ++i) padded[i] = output_[i];
+      finish_item<S>(params_, shared_, item, padded, totals, warp_);
     }
   }
 
@@ -221,11 +243,11 @@ class Math {
   int end_key_;
   Range unmasked_;  // steps that start here hide no key
   Softmax<Weight> softmax_;
-  uint32_t query_[S::kQInRegisters ? S::kChannels / 16 : 1][4];
+  uint32_t query_[S::kQInRegisters ? S::kUsedChannels / 16 : 1][4];
   float row_scales_[2];  // with e4m3, each row's own `to_tanh`, or with no cap its `to_log2`
   float scores_[S::kKeys / 2];
   uint32_t weights_[S::kKeys / 16][4];
-  float output_[S::kChannels / 2];
+  float output_[S::kUsedChannels / 2];
 };
 
 }  // namespace fastbackend::attention

@@ -21,30 +21,6 @@ __device__ inline float quad_sum(float value) {
 // The row of the tile that is this thread's first (half 0) or second.
 __device__ inline int tile_row(int warp, int half) { return 16 * warp + 8 * half + ptx::lane() / 4; }
 
-// Hides the keys, counted from `key`, that this thread's rows cannot see.
-template <int kCount>
-__device__ inline void apply_mask(float (&scores)[kCount], const Params& params, const Item& item, int key, int warp) {
-  const Mask mask = params.mask;
-  const int first = key + 2 * (ptx::lane() % 4);
-#pragma unroll
-  for (int row = 0; row < 2; ++row) {
-    const int position = item.position + params.packing.token_of(tile_row(warp, row));
-    const int end = item.seen_end(position, mask) - first;
-    const int begin = Item::seen_begin(position, mask) - first;
-#pragma unroll
-    for (int i = 0; i < kCount / 2; ++i) {
-      float& score = scores[i / 2 * 4 + 2 * row + i % 2];
-      if (i / 2 * 8 + i % 2 >= end) score = -INFINITY;
-    }
-    if (mask.before == kUnbounded) continue;
-#pragma unroll
-    for (int i = 0; i < kCount / 2; ++i) {
-      float& score = scores[i / 2 * 4 + 2 * row + i % 2];
-      if (i / 2 * 8 + i % 2 < begin) score = -INFINITY;
-    }
-  }
-}
-
 // The largest score of the thread's first (half 0) or second row.
 template <int kCount>
 __device__ inline float row_max(const float (&scores)[kCount], int half) {

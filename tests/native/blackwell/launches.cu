@@ -87,7 +87,7 @@ extern "C" int record_attention(Launch* launch, void* const* tensors, int sms, i
   using namespace attention;
   recording = launch, launch->params_bytes = sizeof(Params);
   const int tokens = query_start[requests];
-  const Geometry geometry{requests, tokens, heads, 1, size, Mask::make(true, window), Chip::kBlackwell};
+  const Geometry geometry{requests, tokens, heads, 1, size, Band::make(true, window), Chip::kBlackwell};
   const auto rows = [&](void* data) { return Tensor<3>{data, {tokens, heads, size}, {heads * size, size, 1}}; };
   const auto cache = [&](void* data) {
     return Tensor<4>{data, {requests * columns, page, 1, size}, {page * size, size, size, 1}};
