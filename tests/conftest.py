@@ -1,9 +1,17 @@
 """Skips tests marked `gpu` or `hopper` where there is no such GPU, and lets a test run on every device."""
 
+import gc
+
 import pytest
 import torch
 
 from fastbackend.ops.chips import BLACKWELL, HOPPER
+
+
+def pytest_collection_finish():
+    """An engine collects garbage twice as it loads a model. What its imports made need not be searched each time."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
