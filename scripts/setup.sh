@@ -36,6 +36,16 @@ build_wheel() (
     pyproject-build --wheel --no-isolation --outdir "$venvs/wheel" -Cbuild-dir="$venvs/cmake"
 )
 
+# check_wheel_size FILE
+check_wheel_size() {
+    local bytes
+    bytes=$(stat -c %s "$1")
+    if ((bytes >= 20 << 20)); then
+        echo "$1 has $bytes bytes, and must stay under 20 MiB." >&2
+        return 1
+    fi
+}
+
 # What tests/native/blackwell runs: the compiler that built the wheel, and the model checker spin. A machine that has no
 # spin gets Debian's, unpacked without root.
 use_blackwell_tools() {

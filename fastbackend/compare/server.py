@@ -17,7 +17,7 @@ from fastbackend.compare.workloads import Workload
 HOST = "127.0.0.1"
 VLLM = [sys.executable, "-m", "vllm.entrypoints.cli.main"]  # the `vllm` command, whose script need not be on PATH
 LATENCIES = "ttft", "tpot", "itl", "e2el"
-_SERVED_NAME = "model"
+SERVED_NAME = "model"
 
 
 def flags(arguments: Mapping[str, Any]) -> Iterator[str]:
@@ -50,7 +50,7 @@ def write_tokenizer(model: Model, folder: Path) -> None:
 
 def server_flags(arguments: Mapping[str, Any], port: int) -> list[str]:
     others = {name: value for name, value in arguments.items() if name != "model"}
-    return [arguments["model"], *flags(others | {"served_model_name": _SERVED_NAME, "host": HOST, "port": port})]
+    return [arguments["model"], *flags(others | {"served_model_name": SERVED_NAME, "host": HOST, "port": port})]
 
 
 def client_flags(
@@ -61,7 +61,7 @@ def client_flags(
     options = {
         "host": HOST,
         "port": port,
-        "model": _SERVED_NAME,
+        "model": SERVED_NAME,
         "tokenizer": arguments.get("tokenizer", arguments["model"]),
         "trust_remote_code": arguments.get("trust_remote_code") or None,
         "dataset_name": "random",
@@ -89,13 +89,13 @@ class Server:
     """Starts without waiting. `timeout` bounds the start and each later run."""
 
     def __init__(self, arguments: Mapping[str, Any], environment: Mapping[str, str], log: Path, timeout: float) -> None:
-        self._arguments, self._timeout, self._port = arguments, timeout, free_port()
+        self._arguments, self._timeout, self.port = arguments, timeout, free_port()
         self._client_environment = {**environment, "no_proxy": HOST, "NO_PROXY": HOST}
         self._start_deadline = time.monotonic() + timeout
-        self.child = Child([*VLLM, "serve", *server_flags(arguments, self._port)], environment, log)
+        self.child = Child([*VLLM, "serve", *server_flags(arguments, self.port)], environment, log)
 
     def _is_up(self) -> bool:
-        with closing(HTTPConnection(HOST, self._port, timeout=5)) as connection:
+        with closing(HTTPConnection(HOST, self.port, timeout=5)) as connection:
             try:
                 connection.request("GET", "/health")
                 return connection.getresponse().status == 200
@@ -108,7 +108,7 @@ class Server:
     def run(self, workload: Workload, rate: float, seed: int, result: Path) -> dict[str, Any]:
         """The client's own figures, which it also writes to `result`."""
         result.unlink(missing_ok=True)
-        command = [*VLLM, "bench", "serve", *client_flags(self._arguments, self._port, workload, rate, seed, result)]
+        command = [*VLLM, "bench", "serve", *client_flags(self._arguments, self.port, workload, rate, seed, result)]
         with closing(Child(command, self._client_environment, result.with_suffix(".log"))) as client:
             self.child.wait_until(client.exited, time.monotonic() + self._timeout, "serving")
             if not result.exists():
