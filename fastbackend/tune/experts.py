@@ -46,7 +46,7 @@ def tune_experts(
         def layer(logits: Tensor, w13: Tensor | PackedWeight, w2: Tensor | PackedWeight) -> Tensor:
             scales = inputs.w13.scale, inputs.w2.scale
             arguments = op_arguments(inputs.x, w13, w2, *route(logits, shape.k), "silu", *scales, constant_weight=True)
-            return run_experts(*(*arguments, None, config))
+            return partial(run_experts, config=config)(*arguments)
 
         output: Tensor = inputs.timed(layer)(index)
         return output
