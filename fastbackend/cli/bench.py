@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fastbackend.bench.attention import GROUPS, attention_cases, bench_attention
+from fastbackend.bench.attention import GROUPS, NAMED_GROUPS, attention_cases, bench_attention
 from fastbackend.bench.batch import TERM
 from fastbackend.bench.experts import EXPERTS_PEERS, bench_experts, experts_cases, experts_peers
 from fastbackend.bench.experts_inputs import Layers
@@ -79,20 +79,21 @@ def add_parser(subparsers: Any) -> None:
     )  # fmt: skip
     gemm.set_defaults(run=_gemm)
 
-    attention = kernels.add_parser("attention", parents=[shared], help="against FA3, cuDNN and FlashInfer")
+    attention = kernels.add_parser("attention", parents=[shared], help="against vLLM's kernels, cuDNN and FlashInfer")
     attention.add_argument(
         "--cases", type=_bounded_case, nargs="+", default=list(GROUPS), metavar="CASE",
-        help="decode, prefill, shared, split, sharp, or terms REQUESTSxQUERIES/KEYS joined by + "
+        help=f"{', '.join(GROUPS | NAMED_GROUPS)}, or terms REQUESTSxQUERIES/KEYS joined by + "
         "(default: decode prefill)",
     )  # fmt: skip
     attention.add_argument(
         "--peers", nargs="*", choices=list(PEERS),
-        help="default: those installed. FlashInfer compiles its kernels on first use",
+        help="default: those installed, but fa4 and triton only where vLLM would run them. "
+        "These two and FlashInfer compile their kernels on first use",
     )  # fmt: skip
     attention.add_argument("--heads", type=positive, default=32, help="query heads (default: %(default)s)")
     attention.add_argument("--kv-heads", type=positive, default=8, help="default: %(default)s")
     attention.add_argument("--head-size", type=positive, default=128, help="default: %(default)s")
-    attention.add_argument("--fp8", action="store_true", help="an e4m3 cache, which of the peers only FA3 is given")
+    attention.add_argument("--fp8", action="store_true", help="an e4m3 cache, which of the peers only FA3 and FA4 get")
     attention.set_defaults(run=_attention)
 
     experts = kernels.add_parser("experts", parents=[shared], help="route and experts against vLLM's")
@@ -170,11 +171,13 @@ def _gemm(args: Namespace) -> None:
 
 
 def _attention(args: Namespace) -> None:
-    cases = [
-        case._replace(fp8=args.fp8) for case in attention_cases(args.cases, args.heads, args.kv_heads, args.head_size)
-    ]
-    bench = partial(bench_attention, peers=installed_peers() if args.peers is None else args.peers)
-    title = f"bf16 causal attention, {args.heads}/{args.kv_heads} heads of {args.head_size}"
+    cases = attention_cases(args.cases, args.heads, args.kv_heads, args.head_size)
+    cases = [case._replace(fp8=case.fp8 or args.fp8) for case in cases]
+    for case in cases:
+        case.check()
+    bench = partial(bench_attention, peers=installed_peers(cases) if args.peers is None else args.peers)
+    kind = "attention" if any(case.pattern.encoder for case in cases) else "causal attention"
+    title = f"bf16 {kind}, {args.heads}/{args.kv_heads} heads of {args.head_size}"
     _run(args, f"{title}, e4m3 cache" if args.fp8 else title, cases, bench, std=1)
 
 
