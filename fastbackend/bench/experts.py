@@ -1,6 +1,6 @@
 """Times a layer of experts, from its logits to its summed output: ours beside vLLM's."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
@@ -10,7 +10,7 @@ from torch import Tensor
 from fastbackend.bench import timing
 from fastbackend.bench.experts_inputs import ExpertsCase, ExpertsInputs, Layers, LayerShape
 from fastbackend.bench.experts_triton import triton, tuned_triton
-from fastbackend.bench.experts_vllm import vllm_default
+from fastbackend.bench.experts_vllm import vllm_layer
 from fastbackend.bench.measure import OURS, Contender, Result, measure
 from fastbackend.bench.pool import Pool
 from fastbackend.ops.experts import experts
@@ -42,13 +42,20 @@ def _ours(inputs: ExpertsInputs) -> Contender:
     return Contender(inputs.timed(layer), tolerance=inputs.tolerance)
 
 
-EXPERTS_PEERS = {"vllm": vllm_default, "triton": triton, "tuned": tuned_triton}
+EXPERTS_PEERS: dict[str, Callable[[ExpertsInputs], Contender]] = {
+    "vllm": vllm_layer,
+    "triton": triton,
+    "tuned": tuned_triton,
+    "marlin": partial(vllm_layer, backend="marlin"),
+}
 
 
 def experts_peers(weights: str, asked: Sequence[str] | None) -> Sequence[str]:
-    suited = list(EXPERTS_PEERS) if weights in ("bf16", "fp8", "fp8-block") else ["vllm"]
+    suited = ["vllm", "triton" if weights == "packed" else "marlin"]
+    if weights in ("bf16", "fp8", "fp8-block"):
+        suited = ["vllm", "triton", "tuned"]
     if asked is None:
-        return [name for name in suited if name != "tuned"] if find_spec("vllm") else []
+        return [name for name in suited if name not in ("tuned", "marlin")] if find_spec("vllm") else []
     if not set(asked) <= set(suited):
         raise ValueError(f"--peers must be among {', '.join(suited)} for {weights} weights, got {', '.join(asked)}")
     return asked

@@ -47,7 +47,11 @@ def _layer(inputs: ExpertsInputs) -> Callable[[Tensor, Any, Any], Tensor]:
 
 
 def triton(inputs: ExpertsInputs) -> Contender:
-    return Contender(inputs.timed(_layer(inputs)), tolerance=inputs.tolerance)
+    layer = _layer(inputs)
+    if inputs.case.weights != "packed":
+        return Contender(inputs.timed(layer), tolerance=inputs.tolerance)
+    plain = {weight: weight.unpack() for stack in (inputs.w13, inputs.w2) for weight in stack.copies}
+    return Contender(inputs.timed(lambda logits, w13, w2: layer(logits, plain[w13], plain[w2])))
 
 
 def _neighbours(name: str, config: Config) -> Iterator[Config]:

@@ -21,8 +21,8 @@ class _Built(NamedTuple):
     layers: list[Any]  # one for each copy of the weights
 
 
-# By w13, since loading and repacking take longer than timing.
-_built: WeakKeyDictionary[Stack, _Built] = WeakKeyDictionary()
+# By w13 and then by backend, since loading and repacking take longer than timing.
+_built: WeakKeyDictionary[Stack, dict[str, _Built]] = WeakKeyDictionary()
 
 
 def _compressed(name: str, weights: dict[str, Any], activations: dict[str, Any] | None = None) -> dict[str, Any]:
@@ -111,11 +111,17 @@ def loaded_layer(inputs: ExpertsInputs, number: int) -> Any:
     return layer
 
 
-def _build(inputs: ExpertsInputs) -> _Built:
-    from vllm.config import VllmConfig, set_current_vllm_config
+def vllm_config(backend: str) -> Any:
+    from vllm.config import KernelConfig, VllmConfig
+
+    return VllmConfig(kernel_config=KernelConfig(moe_backend=backend))
+
+
+def _build(inputs: ExpertsInputs, backend: str) -> _Built:
+    from vllm.config import set_current_vllm_config
     from vllm.utils.torch_utils import set_default_torch_dtype
 
-    config = VllmConfig()
+    config = vllm_config(backend)
     with set_current_vllm_config(config), set_default_torch_dtype(inputs.x.dtype):
         layers = [loaded_layer(inputs, number) for number in range(len(inputs.w13.copies))]
         for layer in layers:
@@ -123,14 +129,15 @@ def _build(inputs: ExpertsInputs) -> _Built:
     return _Built(config, layers)
 
 
-def vllm_default(inputs: ExpertsInputs) -> Contender:
+def vllm_layer(inputs: ExpertsInputs, backend: str = "auto") -> Contender:
+    """`backend` is a value of vLLM's `--moe-backend`."""
     from vllm.config import set_current_vllm_config
     from vllm.forward_context import set_forward_context
     from vllm.utils import flashinfer
 
-    if inputs.w13 not in _built:
-        _built[inputs.w13] = _build(inputs)
-    config, layers = _built[inputs.w13]
+    if backend not in (built := _built.setdefault(inputs.w13, {})):
+        built[backend] = _build(inputs, backend)
+    config, layers = built[backend]
 
     def call(index: int) -> Tensor:
         with set_forward_context(None, config):
@@ -139,7 +146,7 @@ def vllm_default(inputs: ExpertsInputs) -> Contender:
     # As a server's warm-up does. Some kernels are built on first use, and FlashInfer's measure their tactics.
     with ExitStack() as stack:
         stack.enter_context(set_current_vllm_config(config))
-        if flashinfer.has_flashinfer():
+        if backend == "auto" and flashinfer.has_flashinfer():
             stack.enter_context(flashinfer.autotune())
         for index in range(min(len(layers), inputs.count)):
             call(index)

@@ -120,7 +120,28 @@ def test_vllms_own_layer_runs_down_to_its_kernels(inputs_of, monkeypatch):
     monkeypatch.setattr(FusedMoEKernel, "apply", apply)
     monkeypatch.setattr("vllm.utils.flashinfer.has_flashinfer", lambda: False)  # It takes long to import.
     inputs = inputs_of("bf16")
-    assert mismatch(experts_vllm.vllm_default(inputs).call(inputs.count - 1), inputs.expected()) is None
+    assert mismatch(experts_vllm.vllm_layer(inputs).call(inputs.count - 1), inputs.expected()) is None
+
+
+@off_gpu
+@pytest.mark.usefixtures("cuda_choices")
+@pytest.mark.parametrize("weights", ["int4", "int4-zeros", "fp4"])
+def test_vllm_takes_marlin_when_it_is_named(inputs_of, weights):
+    from vllm.config import set_current_vllm_config
+
+    with set_current_vllm_config(experts_vllm.vllm_config("marlin")):
+        method = experts_vllm.loaded_layer(inputs_of(weights), 0).routed_experts.quant_method
+    assert method.experts_cls.__name__ == "MarlinExperts"
+
+
+def test_triton_gets_packed_weights_as_bf16(inputs_of, monkeypatch):
+    inputs = inputs_of("packed")
+
+    def layer(logits, w13, w2):
+        return reference.experts(inputs.x, w13.__getitem__, w2.__getitem__, *reference.route(logits, 2))
+
+    monkeypatch.setattr(experts_triton, "_layer", lambda _: layer)
+    assert mismatch(experts_triton.triton(inputs).call(inputs.count - 1), inputs.expected()) is None
 
 
 @pytest.mark.gpu
