@@ -51,7 +51,7 @@ def start(monkeypatch, caplog):
     def start(*modules, attention="off"):
         runner = SimpleNamespace(model=nn.ModuleList(modules), device="cpu", gpu_id=0, server_args=None)
         with caplog.at_level(logging.INFO, "fastbackend"):
-            backend = loading.make_backend(runner, dict(attention=attention, linear=None, fusion="off"))
+            backend = loading.make_backend(runner, dict(attention=attention, linear=None, fusion="off", experts="off"))
         [line] = caplog.messages
         return backend, line
 
@@ -73,9 +73,9 @@ def test_a_name_that_is_gone_costs_only_its_part(start, monkeypatch):
 
 
 def test_counts_the_layers_that_no_part_looks_at(start):
-    names = "FusedMoE", "FusedMoE", "RadixLinearAttention", "MambaMixer2", "VisionAttention"
+    names = "RadixLinearAttention", "MambaMixer2", "VisionAttention"
     _, line = start(*(type("Subclass", (type(name, (nn.Module,), {}),), {})() for name in names))
-    assert "experts x2, recurrent mixer x2, vision attention x1 (fastbackend has no kernel for them)" in line
+    assert "recurrent mixer x2, vision attention x1 (fastbackend has no kernel for them)" in line
 
 
 def test_a_method_that_may_do_more_than_multiply_is_kept(start, monkeypatch):

@@ -34,7 +34,7 @@ CASES = {
         NO_GRAPHS,
         "",
         "attention x2, linear x6, LM head x1, add+RMSNorm x5, RoPE+KV write x2. "
-        "Left to stock: experts x2 (fastbackend has no kernel for them).",
+        "Left to stock: experts x2 (support for experts is experimental: FASTBACKEND_EXPERIMENTAL=1 turns it on).",
     ),
     "llama: LoRA's wrappers": (
         dict(model_type="llama"),

@@ -87,18 +87,18 @@ def test_other_chips_get_the_stock_defaults(resolve, monkeypatch, capability, re
     monkeypatch.setattr(arguments, "capability", lambda *_: capability)
     given = resolve()
     assert backend_and_page_size(given) == backend_and_page_size(resolve(attention_backend=None))
-    assert [reason in objection for objection in getattr(given, OBJECTIONS).values()] == [True] * 3
+    assert [reason in objection for objection in getattr(given, OBJECTIONS).values()] == [True] * 4
 
 
 def test_blackwell_is_taken_on_request(resolve, monkeypatch):
     monkeypatch.setattr(arguments, "capability", lambda *_: (10, 0))
     monkeypatch.setenv("FASTBACKEND_EXPERIMENTAL_SM100", "1")
-    assert not any(getattr(resolve(), OBJECTIONS).values())
+    assert [part for part, objection in getattr(resolve(), OBJECTIONS).items() if objection] == ["experts"]
 
 
 def test_offloaded_weights_keep_stock_linear_layers(resolve):
-    offloaded = "weights are offloaded"
-    assert getattr(resolve(cpu_offload_gb=1), OBJECTIONS) == dict(attention=None, linear=offloaded, fusion=offloaded)
+    attention, linear, fusion, _ = getattr(resolve(cpu_offload_gb=1), OBJECTIONS).values()
+    assert attention is None and linear == fusion == "weights are offloaded"
 
 
 @pytest.mark.parametrize(
@@ -128,7 +128,7 @@ def test_a_release_with_another_backend_contract_keeps_its_own_attention(resolve
     monkeypatch.delattr(AttentionBackend, "init_forward_metadata_in_graph")
     given = resolve()
     assert backend_and_page_size(given) == backend_and_page_size(resolve(attention_backend=None))
-    attention, *others = getattr(given, OBJECTIONS).values()
+    attention, *others, _ = getattr(given, OBJECTIONS).values()
     assert "cannot attach" in attention and "init_forward_metadata_in_graph" in attention and others == [None, None]
 
 
@@ -136,7 +136,7 @@ def test_a_release_without_a_setting_that_we_heed_is_left_alone(resolve, monkeyp
     monkeypatch.setattr(arguments, "SETTINGS", (*arguments.SETTINGS, "renamed"))
     given = resolve()
     assert backend_and_page_size(given) == backend_and_page_size(resolve(attention_backend=None))
-    assert ["no argument renamed" in objection for objection in getattr(given, OBJECTIONS).values()] == [True] * 3
+    assert ["no argument renamed" in objection for objection in getattr(given, OBJECTIONS).values()] == [True] * 4
 
 
 def test_arguments_that_the_plugin_never_saw_stop_the_start(resolve):

@@ -71,9 +71,13 @@ def _make_backend(runner: Any) -> Any:
 def _load_model(stock_load: Callable[[Any], None], runner: Any) -> None:
     if (objections := getattr(runner.server_args, OBJECTIONS, None)) is None:
         return stock_load(runner)
-    from fastbackend.engines.sglang.loading import claiming_four_bit_layers, packing_weights
+    from fastbackend.engines.sglang.loading import claiming_experts, claiming_four_bit_layers, packing_weights
 
-    with claiming_four_bit_layers(runner, objections["linear"]), packing_weights(runner, objections["linear"]):
+    with (
+        claiming_four_bit_layers(runner, objections["linear"]),
+        packing_weights(runner, objections["linear"]),
+        claiming_experts(runner, objections),
+    ):
         return stock_load(runner)
 
 

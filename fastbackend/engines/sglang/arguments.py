@@ -10,7 +10,7 @@ from fastbackend.engines.parts import DISABLE, PARTS, disabled_parts, packs_weig
 from fastbackend.engines.sglang import NAME, OBJECTIONS
 from fastbackend.engines.sglang.refusals import refuse, refuse_settings
 from fastbackend.engines.sglang.versions import ATTENTION_HOOKS, SETTINGS, resolved
-from fastbackend.engines.support import chip_objection
+from fastbackend.engines.support import chip_objection, experimental_objection
 
 # The keys of the narrowest attention tile, which then come in one load. The radix cache reuses only whole pages.
 PAGE_SIZE = 64
@@ -60,7 +60,12 @@ def _objections(arguments: Any) -> dict[str, str | None]:
     # Our kernels start on their weights before the previous kernel ends.
     offloaded = "weights are offloaded" if arguments.cpu_offload_gb > 0 or arguments.offload_group_size > 0 else None
     attention = DISABLE if "attention" in disabled else hook_objection(*ATTENTION_HOOKS)
-    return {"attention": attention, "linear": offloaded, "fusion": offloaded} | dict.fromkeys(disabled, DISABLE)
+    # Once SGLang has filled in its defaults, a backend that was asked for looks like one that it picked.
+    backend = getattr(arguments, "moe_runner_backend", "auto")
+    asked = None if backend == "auto" else f"--moe-runner-backend {backend} was asked for"
+    experts = experimental_objection("experts") or offloaded or asked
+    objections = {"attention": attention, "linear": offloaded, "fusion": offloaded, "experts": experts}
+    return objections | dict.fromkeys(disabled, DISABLE)
 
 
 def capability(device: str, index: int) -> tuple[int, int] | None:

@@ -20,12 +20,14 @@ from fastbackend.engines.fusion.engine import mrope_rows
 from fastbackend.engines.fusion.probe import is_altered
 from fastbackend.engines.hooks import replaced
 from fastbackend.engines.report import Report
+from fastbackend.engines.sglang.experts import runs_our_experts, shared_experts
 from fastbackend.engines.sglang.fp8 import activations, is_fp8, operands, scheme_of
 from fastbackend.engines.sglang.linear import is_ours
 from fastbackend.engines.sglang.methods import runs
 from fastbackend.engines.sglang.norms import describe_norm
 from fastbackend.engines.sglang.versions import (
     PLAIN_LAYERS,
+    PLAIN_MIXTURES,
     PLAIN_SETTINGS,
     SHORTCUTS,
     first_position,
@@ -140,6 +142,9 @@ class _Sglang(Engine):
             return "attention is stock"
         return None if runs(core, RadixAttention) else "the attention layer has a forward of its own"
 
+    def inner_mlps(self, module: nn.Module) -> list[nn.Module]:
+        return shared_experts(module)
+
     def rotates_inside(self, core: nn.Module, rope: Rope) -> bool:
         return rope_inside(core, self.dtype) is rope.module
 
@@ -158,4 +163,7 @@ class _Sglang(Engine):
         if self._norms_feed_directly and known in PLAIN_LAYERS and not is_altered(layer):
             readers = {layer.input_layernorm: layer.self_attn, layer.post_attention_layernorm: layer.mlp}
             return {norm: reader for norm, reader in readers.items() if not (is_altered(norm) or is_altered(reader))}
+        if self._norms_feed_directly and known in PLAIN_MIXTURES and any(map(runs_our_experts, layer.children())):
+            norm, reader = layer.input_layernorm, layer.self_attn
+            return {} if any(map(is_altered, (layer, norm, reader))) else {norm: reader}
         return {}

@@ -4,7 +4,7 @@ Each part is imported where it is guarded, so that a release which lacks one of 
 """
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any
 from weakref import WeakSet
 
@@ -13,7 +13,7 @@ from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
 from fastbackend.engines.hooks import guarded
 from fastbackend.engines.parts import packs_weights
 from fastbackend.engines.report import Report
-from fastbackend.engines.sglang import arguments, logger
+from fastbackend.engines.sglang import arguments, experts, logger
 from fastbackend.engines.sglang.versions import UNSERVED_LAYERS
 from fastbackend.ops.chips import HOPPER
 
@@ -40,6 +40,10 @@ def packing_weights(runner: Any, linear_objection: str | None) -> Iterator[None]
 
                 stack.enter_context(packing(runner, _capability(runner)))
         yield
+
+
+def claiming_experts(runner: Any, objections: dict[str, str | None]) -> AbstractContextManager[None]:
+    return experts.claiming(runner, _capability(runner), objections)
 
 
 def make_backend(runner: Any, objections: dict[str, str | None]) -> Any:
@@ -76,6 +80,7 @@ def take_model(runner: Any, backend: Any, objections: dict[str, str | None], rep
         from fastbackend.engines.sglang.linear import take_linear_layers
 
         take_linear_layers(modules, runner, _capability(runner), objections["linear"], report)
+    experts.count(modules, runner, _capability(runner), objections["experts"], report)
     with guarded("fusion", report):
         if objections["fusion"]:
             report.decide("fusion", objections["fusion"])

@@ -28,7 +28,6 @@ ATTENTION_HOOKS = (
 
 # The layers that no part looks at, by the names of their classes.
 UNSERVED_LAYERS = {
-    "experts": ["FusedMoE"],
     "recurrent mixer": [
         "RadixLinearAttention",
         "MambaMixer1",
@@ -85,6 +84,12 @@ PLAIN_LAYERS = (
     "sglang.srt.models.llama.LlamaDecoderLayer.forward",
     "sglang.srt.models.qwen2.Qwen2DecoderLayer.forward",
     "sglang.srt.models.qwen3.Qwen3DecoderLayer.forward",
+)
+# Likewise, for the norm before attention in a layer with experts.
+PLAIN_MIXTURES = (
+    "sglang.srt.models.mixtral.MixtralDecoderLayer.forward",
+    "sglang.srt.models.qwen2_moe.Qwen2MoeDecoderLayer.forward",
+    "sglang.srt.models.qwen3_moe.Qwen3MoeDecoderLayer.forward",
 )
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
+import mixtures
 import torch
 from recorded_graph import RecordedGraph, record
 from torch._C import DispatchKey, DispatchKeySet
@@ -38,6 +39,7 @@ def register():
     HookRegistry.register("fastbackend.engines.sglang.loading.take_model", take_as_on_cuda, HookType.AROUND)
     HookRegistry.register("sglang.srt.distributed.parallel_state.GroupCoordinator.__init__", only_gloo, HookType.AROUND)
     HookRegistry.register(f"{_ALLOCATOR}.__init__", allocate_with_triton, HookType.AFTER)
+    mixtures.offer_backends()
     offer_marlin()
     pin_nothing()
     count_reference_ops()
@@ -59,7 +61,7 @@ def load_as_on_hopper(stock_load, runner):
     fp8.per_token_group_quant_fp8 = lambda weight, group_size: quantize(weight.data)
     utils.scaled_fp8_quant = lambda weight, scale: ((weight / scale).to(torch.float8_e4m3fn), scale)
     with patch.object(torch.cuda, "get_device_capability", lambda *_: (9, 0)):
-        return stock_load(runner)
+        return mixtures.load(stock_load, runner)
 
 
 def offer_marlin():
