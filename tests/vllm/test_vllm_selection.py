@@ -297,8 +297,10 @@ def test_unaligned_linear_layer_alone_goes_to_stock_code(checkpoint, log_lines):
                 reason="this vLLM has no such query",
             ),
         ),
-        (EncoderOnlyAttention, {}, "attention type"),
-        (ChunkedLocalAttention, dict(attention_chunk_size=32), "not a plain attention layer"),
+        (Attention, dict(attn_type="encoder_decoder"), "attention type"),
+        (EncoderOnlyAttention, {}, "support for encoder attention is experimental"),
+        (ChunkedLocalAttention, dict(attention_chunk_size=32), "support for chunked local attention is experimental"),
+        (type("Own", (ChunkedLocalAttention,), {}), dict(attention_chunk_size=32), "not a plain attention layer"),
     ],
 )
 def test_unsupported_attention_layer_alone_goes_to_stock_code(checkpoint, layer, arguments, reason):
@@ -339,7 +341,8 @@ def test_layers_that_no_part_looks_at_are_counted(checkpoint, log_lines, monkeyp
     start(checkpoint())
     assert "took: attention x2," in log_lines[0]
     assert "Left to stock: attention x1 (the model names its own backend)" in log_lines[0]
-    assert "vision attention x4, recurrent mixer x1 (fastbackend has no kernel for them)" in log_lines[0]
+    assert "vision attention x1 (support for vision attention is experimental" in log_lines[0]
+    assert "vision attention x3, recurrent mixer x1 (fastbackend has no kernel for them)" in log_lines[0]
 
 
 def test_an_engine_that_exports_its_weights_shares_them(checkpoint):

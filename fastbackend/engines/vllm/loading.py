@@ -22,14 +22,12 @@ from fastbackend.engines.parts import DISABLE, PARTS, disabled_parts, packs_weig
 from fastbackend.engines.report import Report
 from fastbackend.engines.support import chip_objection, dtype_objection, invariance_objection
 from fastbackend.engines.vllm import give_up_slots, logger
+from fastbackend.ops.switches import EXPERIMENTAL, is_on
 
 _MODULES = {"attention": "selection", "linear": "linear", "fusion": "fusion", "experts": "experts"}
 _SELECTOR = "vllm.v1.attention.selector:_cached_get_attn_backend"
-# Never imported. With their modules, scripts/check-release finds them.
-_UNSERVED = {
-    "recurrent mixer": "vllm.model_executor.layers.mamba.abstract:MambaBase",
-    "vision attention": "vllm.model_executor.layers.attention.mm_encoder_attention:MMEncoderAttention",
-}
+# Never imported. With its module, scripts/check-release finds it.
+_UNSERVED = {"recurrent mixer": "vllm.model_executor.layers.mamba.abstract:MambaBase"}
 _TOWER = re.compile(r"vision|visual|image_encoder|\bvit\b")
 
 Objections = dict[str, str | None]
@@ -42,7 +40,8 @@ def attach(worker: Any) -> None:
     set_batch_invariant(envs.VLLM_BATCH_INVARIANT)
     if isinstance(config.additional_config, dict):
         # vLLM hashes this into the key of its compile cache, which knows nothing of plugins.
-        key = f"{source_digest()} {objections} {objections['linear'] or objection_of(_four_bit_objection, config)}"
+        four_bit = objections["linear"] or objection_of(_four_bit_objection, config)
+        key = f"{source_digest()} {objections} {four_bit} {is_on(EXPERIMENTAL)}"
         config.additional_config = config.additional_config | {"fastbackend": key}
     worker.load_model = partial(_load_model, worker, objections, worker.load_model)
 
@@ -84,6 +83,10 @@ def _load_model(
         models += [worker.get_draft_model()] if config.speculative_config else []
     everything = nn.ModuleList(model for model in models if isinstance(model, nn.Module))
     modules = list(everything.modules())
+    with guarded("vision attention", report):
+        from fastbackend.engines.vllm import towers
+
+        towers.take(modules, config, objections["attention"], report)
     for name, part in parts.items():
         with guarded(name, report):
             part.take(modules, config, objections[name], report)
@@ -104,8 +107,8 @@ def _unserved_classes(model: nn.Module) -> dict[str, list[str]]:
     for path, module in model.named_modules():
         if _TOWER.search(path) and type(module).__name__.endswith("Attention"):
             bases = {base.__name__ for part in module.modules() for base in type(part).__mro__}
-            if "AttentionLayerBase" not in bases:  # Those were counted as they were built.
-                kinds["vision attention"].append(type(module).__name__)
+            if bases.isdisjoint({"AttentionLayerBase", "MMEncoderAttention"}):  # Those have been counted.
+                kinds.setdefault("vision attention", []).append(type(module).__name__)
     return kinds
 
 

@@ -1,6 +1,6 @@
 """What the attention layers of one KV-cache group share in a step: the batch, and a plan for it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
 
@@ -16,6 +16,11 @@ BATCH_FIELDS = {
     *("causal", "num_reqs", "num_actual_tokens", "max_query_len"),
     *("query_start_loc", "seq_lens", "block_table_tensor"),
 }
+
+
+def require_batch_fields(names: set[str]) -> None:
+    if missing := sorted(names - {field.name for field in fields(CommonAttentionMetadata)}):
+        raise AttributeError(f"CommonAttentionMetadata has no {', '.join(missing)}")
 
 
 @dataclass
@@ -51,24 +56,32 @@ class Builder(AttentionMetadataBuilder):
             block_table=batch.block_table_tensor[: batch.num_reqs],
             plans=self._plans,
         )
-        self._plan(metadata)
+        self._plan(metadata, self.ranges(batch))
         return metadata
+
+    def ranges(self, batch: CommonAttentionMetadata) -> Tensor | None:
+        """`Mask.ranges` for this step."""
+        return None
 
     def update_draft_decode_metadata(self, metadata: Metadata) -> None:
         """A drafter has advanced `seq_lens` in place. This may be captured in its CUDA graph."""
         self._plan(metadata)
 
-    def _plan(self, step: Metadata) -> None:
+    def _plan(self, step: Metadata, ranges: Tensor | None = None) -> None:
         pages = step.block_table, self.kv_cache_spec.block_size
-        plan_step(step.plans, step.query_start, step.seq_lens, *pages, step.num_tokens, step.causal)
+        plan_step(step.plans, step.query_start, step.seq_lens, *pages, step.num_tokens, step.causal, ranges=ranges)
+
+    @property
+    def max_requests(self) -> int:
+        """A CUDA graph can pad a batch past the scheduler's limits."""
+        padded = self.vllm_config.compilation_config.max_cudagraph_capture_size or 0
+        return int(max(self.vllm_config.scheduler_config.max_num_seqs, padded))
 
     @cached_property
     def _plans(self) -> Plans:
         """Made at the first step, because a drafter adds to `layer_names` after it has made the builder."""
         config = self.vllm_config
-        # A CUDA graph can pad a batch past the scheduler's limits, and a drafter can add tokens to each request.
-        padded = config.compilation_config.max_cudagraph_capture_size or 0
-        requests = config.scheduler_config.max_num_seqs
-        tokens = config.scheduler_config.max_num_batched_tokens + requests * config.num_speculative_tokens
+        drafts = config.scheduler_config.max_num_seqs * config.num_speculative_tokens
+        tokens = max(config.scheduler_config.max_num_batched_tokens + drafts, self.max_requests)
         shapes = [config.compilation_config.static_forward_context[name].impl.shape for name in self.layer_names]
-        return empty_plans(shapes, max(tokens, padded), max(requests, padded), self.device)
+        return empty_plans(shapes, tokens, self.max_requests, self.device)

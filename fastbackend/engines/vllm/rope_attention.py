@@ -7,6 +7,7 @@ from vllm.compilation.breakable_cudagraph import eager_break_during_capture
 from vllm.config import CompilationConfig
 from vllm.model_executor.layers.attention.attention import get_attention_context
 from vllm.model_executor.layers.attention.kv_transfer_utils import maybe_transfer_kv_layer
+from vllm.v1.attention.backend import AttentionType
 
 from fastbackend import Quantized
 from fastbackend.engines.fusion import Attention
@@ -44,9 +45,9 @@ rope_attention = define_op(
 
 
 def layer_objection(layer: Any) -> str | None:
-    if layer.attn_backend is not Backend:
+    if not issubclass(layer.attn_backend, Backend):
         return "attention is stock"
-    if layer.kv_sharing_target_layer_name is not None:
+    if layer.kv_sharing_target_layer_name is not None or layer.attn_type == AttentionType.ENCODER_ONLY:
         return "the layer writes no cache"
     return "--calculate-kv-scales" if getattr(layer, "calculate_kv_scales", False) else None
 
