@@ -18,12 +18,13 @@ import fastbackend
 from fastbackend.bench.models import resolve_model
 from fastbackend.cli import doctor, main
 from fastbackend.doctor import installation, layers
-from fastbackend.doctor.families import FAMILIES, HOPPER_ONLY
+from fastbackend.doctor.families import EXPERIMENTAL_ONLY, FAMILIES, HOPPER_ONLY
 from fastbackend.doctor.finding import Finding
 from fastbackend.doctor.self_test import check, select, self_test
 from fastbackend.ops.chips import BLACKWELL, HOPPER, max_head_size
 from fastbackend.ops.tuning import shipped_table_path, user_table_path
 
+ON_BLACKWELL = FAMILIES.keys() - {*HOPPER_ONLY, *EXPERIMENTAL_ONLY}
 # Stands in for the GPU: a planted family tells it from the reference's "cpu" by name.
 DEVICE = "cpu:0"
 
@@ -97,7 +98,8 @@ def test_families_are_valid_calls_with_repeatable_results(name):
 
 
 @pytest.mark.gpu
-def test_every_family_passes_on_the_gpu(capsys):
+def test_every_family_passes_on_the_gpu(capsys, monkeypatch):
+    monkeypatch.setenv("FASTBACKEND_EXPERIMENTAL", "1")
     status = main(["doctor", "--time-limit", "20"])
     report = capsys.readouterr().out
     assert re.findall(r"^ ok +(\S+) +\d+ results match", report, re.MULTILINE) == list(select([])), report
@@ -151,7 +153,7 @@ def machine(monkeypatch, capsys, tmp_path):
         ({"chip": None}, 1, "ERROR GPU torch finds no NVIDIA GPU", False),
         ({"chip": (8, 0)}, 1, "ERROR GPU NVIDIA X is left to stock code: the GPU has compute capability 8.0", False),
         ({"chip": BLACKWELL}, 0, "FASTBACKEND_EXPERIMENTAL_SM100=1 turns them on", True),
-        ({"chip": BLACKWELL, "kernels": "HANG"}, 1, f"Problems found: {len(FAMILIES) - len(HOPPER_ONLY)}.", True),
+        ({"chip": BLACKWELL, "kernels": "HANG"}, 1, f"Problems found: {len(ON_BLACKWELL)}.", True),
         ({"versions": {"vllm": "0.3.0"}}, 0, "warning vLLM fastbackend is tested with 0.26 to 0.36", True),
         ({"versions": {"sglang": "9.0"}}, 0, "warning SGLang fastbackend is tested with 0.5.17 to", True),
         ({"versions": {"vllm": "0.31.2+cu130"}}, 0, "the plugin is registered ok SGLang", True),
@@ -188,6 +190,16 @@ def test_variables(machine, monkeypatch, name, value, status, said):
     monkeypatch.setenv(name, value)
     got, report = machine.doctor()
     assert got == status and said in report, report
+
+
+def test_experimental_kernels_are_tested_under_the_switch_or_by_name(machine, monkeypatch):
+    def tested(*arguments):
+        return set(re.findall(r"ok (\S+) tested", machine.doctor(*arguments)[1]))
+
+    assert FAMILIES.keys() - tested() == set(EXPERIMENTAL_ONLY)
+    assert tested("--only", "attention-masks") == {"attention-masks"}
+    monkeypatch.setenv("FASTBACKEND_EXPERIMENTAL", "1")
+    assert tested() == FAMILIES.keys()
 
 
 def test_every_variable_that_the_package_reads_is_checked():

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fastbackend import (
+    Mask,
     PackedWeight,
     add_rms_norm,
     attention,
@@ -18,11 +19,13 @@ from fastbackend import (
     pack_int4,
     pack_weight,
     paged_attention,
+    plan_varlen_attention,
     quantize,
     quantized_rms_norm,
     rms_norm,
     rope_write_kv,
     scaled_linear,
+    varlen_attention,
     write_kv,
 )
 
@@ -107,14 +110,19 @@ def _fp4_weights(rig: Rig, codes: Tensor) -> Iterator[tuple[str, PackedWeight]]:
 
 
 def _paged_attention(
-    rig: Rig, requests: Sequence[tuple[int, int]], heads: tuple[int, int], e4m3: bool = False, **options: Any
+    rig: Rig,
+    requests: Sequence[tuple[int, int]],
+    heads: tuple[int, int],
+    e4m3: bool = False,
+    sizes: Sequence[int] = (),
+    **options: Any,
 ) -> Results:
     """`requests` are pairs of queries and keys."""
     queries, keys = zip(*requests, strict=True)
     columns = -(-max(keys) // _PAGE_SIZE)
     table = rig.shuffled(len(requests) * columns, torch.int32).view(-1, columns)
     lengths = rig.int32([0, *accumulate(queries)]), rig.int32(keys)
-    for size in rig.head_sizes[: 2 if e4m3 else None]:
+    for size in sizes or rig.head_sizes[: 2 if e4m3 else None]:
         q = rig.normal(sum(queries), heads[0], size, std=2)
         k, v = (
             rig.normal(table.numel(), _PAGE_SIZE, heads[1], 2 * size).to(_E4M3 if e4m3 else rig.dtype).split(size, -1)
@@ -140,6 +148,37 @@ def _e4m3_cache(rig: Rig) -> Results:
     yield "write_kv", cache
     for requests in [(1, 3000), (3, 90)], [(150, 300), (1, 20)]:
         yield from _paged_attention(rig, requests, (8, 2), e4m3=True, k_scale=0.7, v_scale=1.5)
+
+
+def _wide_e4m3_cache(rig: Rig) -> Results:
+    for requests in [(1, 3000), (3, 90)], [(150, 300), (1, 20)]:
+        yield from _paged_attention(rig, requests, (8, 2), e4m3=True, sizes=[256], k_scale=0.7, v_scale=1.5)
+
+
+def _heads_of_96(rig: Rig) -> Results:
+    yield from _paged_attention(rig, [(150, 300), (1, 20)], (4, 4), sizes=[80, 96])
+
+
+def _attention_masks(rig: Rig) -> Results:
+    ranges = rig.int32([160, 290, 100, 155, 0, 0, 0, 0]).view(2, 2, 2)
+    tree = rig.int32([0b1, 0b11, 0b101, 0b1011, 0b10101, -1]).long()
+    for name, requests, mask in (
+        ("chunks, decode", [(1, 3000), (3, 97)], Mask(chunk=96)),
+        ("chunks, prefill", [(150, 300), (1, 20)], Mask(chunk=96)),
+        ("ranges", [(150, 300), (1, 20)], Mask(ranges=ranges)),
+        ("tree", [(5, 900), (1, 20)], Mask(tree=tree)),
+    ):
+        yield from ((f"{name}, {label}", out) for label, out in _paged_attention(rig, requests, (8, 2), mask=mask))
+
+
+def _varlen_attention(rig: Rig) -> Results:
+    starts = rig.int32([0, 300, 301, 370])
+    for size, window in (64, None), (64, 65), (72, None), (96, None):
+        q, k, v = rig.normal(370, 8, size).split([4, 2, 2], 1)
+        plan = plan_varlen_attention(
+            starts, num_tokens=370, max_len=300, num_heads=4, num_kv_heads=2, head_size=size, window=window
+        )
+        yield f"D={size}, window={window}", varlen_attention(q, k, v, plan)
 
 
 def _cache_writes(rig: Rig) -> Results:
@@ -178,6 +217,15 @@ FAMILIES: dict[str, Family] = {
     "packed-linear": _packed_linear,
     "int4-linear": partial(_four_bit_linear, _int4_weights),
     "fp4-linear": partial(_four_bit_linear, _fp4_weights),
+    "attention-masks": _attention_masks,
+    "attention-varlen": _varlen_attention,
+    "attention-96": _heads_of_96,
+    "fp8-cache-256": _wide_e4m3_cache,
 }
+# The engines run these only under the experimental switch.
+EXPERIMENTAL_ONLY = ("attention-masks", "attention-varlen", "attention-96", "fp8-cache-256")
 TUNED = tuple(name for name in FAMILIES if "linear" in name)  # they read the tuning table
-HOPPER_ONLY = ("fp8-linear", "fp8-cache", "packed-linear", "int4-linear", "fp4-linear")
+HOPPER_ONLY: tuple[str, ...] = (
+    *("fp8-linear", "fp8-cache", "packed-linear", "int4-linear", "fp4-linear"),
+    *("attention-masks", "attention-96", "fp8-cache-256"),
+)
