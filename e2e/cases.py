@@ -162,7 +162,13 @@ _CASES = {
 _FP8_CACHE = {"kv_cache_dtype": "fp8"}
 _ENCODER = {"scenarios": (scenarios.embed,), "takes": ("attention x2", "linear"), "all_ours": False}
 _EXPERIMENTAL_ATTENTION = {
-    "llama4": Case(_random("llama4"), takes=(*_FUSED, "attention x2")),
+    # Transformers always scales the queries of a layer without RoPE, and vLLM by itself only in a long context.
+    "llama4": Case(
+        _random("llama4"),
+        {"override_generation_config": {"attn_temperature_tuning": True}},
+        takes=(*_FUSED, "attention x2"),
+    ),
+    "phi3-96": Case(_random("phi3-96")),
     "gemma3-images": Case(
         write_gemma3_with_tower,
         scenarios=(scenarios.with_an_image, scenarios.decode),

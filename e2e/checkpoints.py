@@ -37,6 +37,10 @@ CONFIGS = {
     | _heads(8, 2, 128)
     | {"model_type": "phi3", "partial_rotary_factor": 0.75, "original_max_position_embeddings": 8192}
     | {"pad_token_id": 0, "eos_token_id": 2},
+    "phi3-96": _COMMON
+    | _heads(8, 8, 96)
+    | {"model_type": "phi3", "hidden_size": 768, "original_max_position_embeddings": 8192}
+    | {"pad_token_id": 0, "eos_token_id": 2},
     "qwen3.5": _COMMON
     | _heads(4, 2, 256)
     | {

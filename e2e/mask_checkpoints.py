@@ -5,6 +5,7 @@ import json
 import torch
 from checkpoints import CONFIGS, SCORE_STD, random_model
 from environment import SMOLLM2
+from safetensors.torch import load_file, save_file
 
 IMAGE_TOKENS = 144  # More than a tile of queries, and fewer than the window, past which vLLM drops an image's range.
 _SIZES = {"vocab_size": 8192, "num_hidden_layers": 2, "hidden_size": 768, "intermediate_size": 1536}
@@ -53,7 +54,14 @@ def write_gemma3_with_tower(folder, device):
     settings = {f"{name}_index": tokenizer.convert_tokens_to_ids(token) for name, token in _GEMMA_TOKENS.items()}
     settings |= {"model_type": "gemma3", "vision_config": _SIGLIP, "mm_tokens_per_image": IMAGE_TOKENS}
     settings["text_config"] = CONFIGS["gemma3"] | {"vocab_size": -(-len(tokenizer) // 64) * 64}
-    random_model(settings, device).save_pretrained(folder)
+    model = random_model(settings, device)
+    # The head is tied to this. The reference would want an image for each of these tokens that the model generated.
+    model.get_input_embeddings().weight.data[settings["image_token_index"]] = 0
+    model.save_pretrained(folder)
+    weights = load_file(folder / "model.safetensors")  # vLLM knows only the names in the published checkpoints.
+    published = {name.replace("tower.", "tower.vision_model."): weight for name, weight in weights.items()}
+    save_file(published, folder / "renamed", {"format": "pt"})
+    (folder / "renamed").replace(folder / "model.safetensors")
     images = transformers.Gemma3ImageProcessor(size=dict.fromkeys(("height", "width"), _SIGLIP["image_size"]))
     transformers.Gemma3Processor(images, tokenizer, image_seq_length=IMAGE_TOKENS).save_pretrained(folder)
     return {"model": str(folder), "limit_mm_per_prompt": {"image": 1}}, folder

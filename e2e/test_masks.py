@@ -5,7 +5,7 @@ import torch
 from cases import CASES, present
 from fp32_reference import embeddings
 from kernel_names import flash_attention, ours
-from scenarios import decode, embed
+from scenarios import decode, embed, prefill, with_an_image
 from test_accuracy import assert_within
 
 from fastbackend.compare.engine import OURS, STOCK
@@ -17,6 +17,21 @@ def test_decoding_keeps_full_graphs(engines, case):
     steps = [ours(replay, "attention_kernel") for replay in graph_replays(engines.outcome(case, OURS, decode).kernels)]
     layers = engines.reference(case).config.get_text_config().num_hidden_layers
     assert sum(len(step) == layers for step in steps) > 50
+
+
+_KERNELS = {
+    "llama4": (decode, "ListedMask"),
+    "gemma3-images": (with_an_image, "ListedMask"),
+    "phi3-96": (prefill, ", 96>"),
+    "gemma3-fp8-cache": (decode, "e4m3"),
+    "qwen3.5-fp8-cache": (decode, "e4m3"),
+}
+
+
+@pytest.mark.parametrize("case", present(*_KERNELS))
+def test_the_kernel_made_for_the_case_runs(engines, case):
+    scenario, name = _KERNELS[case]
+    assert ours(ours(engines.outcome(case, OURS, scenario).kernels, "attention_kernel"), name)
 
 
 @pytest.mark.parametrize("case", present("gemma3-images", "vision-tower", "bert", "modernbert"))
