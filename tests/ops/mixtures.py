@@ -124,12 +124,12 @@ class Mixture:
                 )
         return total
 
-    def check(self, got, exact, label="out"):
+    def check(self, got, exact, label="out", room=1):
         """An e4m3 value that rounds the other way is 1/8 off, so single elements get more room than their mean."""
         __tracebackhide__ = True
         eps = torch.finfo(self.form.dtype).eps
         each, mean = (0.25, 0.012) if self.form.weights == "fp8" else (4 * eps, eps)
         expected = Expected(exact, exact.to(self.form.dtype))
-        expected.bound = each * (exact.abs() + exact.square().mean(1, keepdim=True).sqrt())
+        expected.bound = room * each * (exact.abs() + exact.square().mean(1, keepdim=True).sqrt())
         expected.check(got, label)
-        assert (got - exact).norm() <= mean * exact.norm(), label
+        assert (got - exact).norm() <= room * mean * exact.norm(), label
