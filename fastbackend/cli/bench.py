@@ -22,6 +22,7 @@ from fastbackend.bench.pool import Pool
 from fastbackend.bench.report import Report
 from fastbackend.bench.roofs import measure_roofs
 from fastbackend.bench.timing import release_graphs
+from fastbackend.cli import sweep
 from fastbackend.cli.common import (
     add_layer_arguments,
     chosen_format,
@@ -109,10 +110,12 @@ def add_parser(subparsers: Any) -> None:
     )  # fmt: skip
     experts.add_argument(
         "--peers", nargs="*", choices=list(EXPERTS_PEERS),
-        help="vllm is the kernels that vLLM picks, and tuned is triton after a search that compiles for minutes. "
-        "Default: vllm, and triton for bf16 and FP8, if vLLM is installed",
+        help="vllm is the kernels that vLLM picks, marlin is for 4 bits, and tuned is triton after a search that "
+        "compiles for minutes. Default: vllm, and triton for bf16, packed and FP8, if vLLM is installed",
     )  # fmt: skip
     experts.set_defaults(run=_experts)
+
+    sweep.add_parser(kernels, shared)
 
 
 def _skew(text: str) -> float:
