@@ -119,6 +119,8 @@ class Machine:
     """An H100 with a tested vLLM and its plugin, until a test changes something."""
 
     def __init__(self, monkeypatch, capsys):
+        import transformers.modeling_utils  # noqa: F401  Its first import fails once a GPU is pretended.
+
         self.chip, self.versions, self.registered, self.kernels = HOPPER, {"vllm": "0.26.0"}, True, "ok"
         self.cuda, self._capsys = 13000, capsys
         monkeypatch.setattr("cuda.bindings.driver.cuDriverGetVersion", lambda: (0, self.cuda))

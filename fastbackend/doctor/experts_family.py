@@ -32,6 +32,19 @@ def _layers(rig: "Rig") -> Iterator[tuple[str, list[Any], dict[str, Any]]]:
     yield "MXFP4 as gpt-oss", fp4, {"activation": "swigluoai", **biases}
 
 
+def _e4m3_layer(rig: "Rig", tokens: int) -> Tensor:
+    """x is ±1, and gate and up each pick one channel of it, so no value is near a tie when it is rounded to e4m3."""
+    x = rig.normal(tokens, _HIDDEN).sign()
+    picks = torch.stack([rig.shuffled(_HIDDEN)[: 2 * _INNER] for _ in range(_COUNT)])
+    w13 = (picks[..., None] == torch.arange(_HIDDEN, device=x.device)).to(rig.dtype).to(torch.float8_e4m3fn)
+    w2, bias = rig.normal(*_SHAPES[1]).to(w13.dtype), x.new_zeros(_SHAPES[0][:2])
+    bias[:, :_INNER] = 32
+    w13_scale, w2_scale = (torch.ones(count, n // 128, k // 128, device=x.device) for count, n, k in _SHAPES)
+    w2_scale *= rig.uint8(1, 4, *w2_scale.shape) / 512
+    choice = route(_logits(rig, tokens, _COUNT), _CHOSEN)
+    return experts(x, w13, w2, *choice, w13_scale=w13_scale, w2_scale=w2_scale, w13_bias=bias)
+
+
 def experts_family(rig: "Rig") -> "Results":
     weights, ids = route(_logits(rig, 5, 32), 4, scoring="sigmoid", groups=4, top_groups=2, scale=2.5)
     yield "route by groups, weights", weights
@@ -40,6 +53,8 @@ def experts_family(rig: "Rig") -> "Results":
         for tokens in 1, 300:
             choice = route(_logits(rig, tokens, _COUNT), _CHOSEN)
             yield f"{form}, {tokens} tokens", experts(rig.normal(tokens, _HIDDEN), w13, w2, *choice, **options)
+    for tokens in 1, 300:
+        yield f"e4m3, {tokens} tokens", _e4m3_layer(rig, tokens)
 
 
 def _one_hot(ids: Tensor) -> Tensor:

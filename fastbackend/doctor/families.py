@@ -19,6 +19,7 @@ from fastbackend import (
     pack_int4,
     pack_weight,
     paged_attention,
+    plan_attention,
     plan_varlen_attention,
     quantize,
     quantized_rms_norm,
@@ -28,6 +29,7 @@ from fastbackend import (
     varlen_attention,
     write_kv,
 )
+from fastbackend.doctor.experts_family import experts_family
 
 _PAGE_SIZE = 16
 _E4M3 = torch.float8_e4m3fn
@@ -171,6 +173,24 @@ def _attention_masks(rig: Rig) -> Results:
         yield from ((f"{name}, {label}", out) for label, out in _paged_attention(rig, requests, (8, 2), mask=mask))
 
 
+def _shared_prefix(rig: Rig) -> Results:
+    """Enough requests on a long enough prefix for the planner to share it."""
+    requests, shared, own = 48, 64, 3  # The last two are pages.
+    pages = rig.shuffled(shared + requests * own, torch.int32)
+    table = torch.cat([pages[:shared].expand(requests, -1), pages[shared:].view(requests, own)], 1)
+    lengths = rig.int32(range(requests + 1)), rig.int32([shared * _PAGE_SIZE + 1 + i for i in range(requests)])
+    for size, dtype in *((size, rig.dtype) for size in rig.head_sizes), (128, _E4M3):
+        q = rig.normal(requests, 8, size, std=2)
+        k, v = rig.normal(len(pages), _PAGE_SIZE, 2, 2 * size).to(dtype).split(size, -1)
+        plan = plan_attention(
+            *lengths, num_tokens=requests, num_heads=8, num_kv_heads=2, head_size=size, block_table=table,
+            page_size=_PAGE_SIZE,
+        )  # fmt: skip
+        for hint in 1, 1024:
+            out = paged_attention(q, k, v, table, *lengths, plan=plan, max_query_len=hint)
+            yield f"D={size}{', e4m3' * (dtype == _E4M3)}, max_query_len={hint}", out
+
+
 def _varlen_attention(rig: Rig) -> Results:
     starts = rig.int32([0, 300, 301, 370])
     for size, window in (64, None), (64, 65), (72, None), (96, None):
@@ -221,11 +241,16 @@ FAMILIES: dict[str, Family] = {
     "attention-varlen": _varlen_attention,
     "attention-96": _heads_of_96,
     "fp8-cache-256": _wide_e4m3_cache,
+    "attention-shared": _shared_prefix,
+    "experts": experts_family,
 }
-# The engines run these only under the experimental switch.
-EXPERIMENTAL_ONLY = ("attention-masks", "attention-varlen", "attention-96", "fp8-cache-256")
-TUNED = tuple(name for name in FAMILIES if "linear" in name)  # they read the tuning table
+# These calls have not been made on a GPU, so they wait for the experimental switch.
+EXPERIMENTAL_ONLY = (
+    *("attention-masks", "attention-varlen", "attention-96", "fp8-cache-256"),
+    *("attention-shared", "experts"),
+)
+TUNED = ("experts", *(name for name in FAMILIES if "linear" in name))  # they read the tuning table
 HOPPER_ONLY: tuple[str, ...] = (
     *("fp8-linear", "fp8-cache", "packed-linear", "int4-linear", "fp4-linear"),
-    *("attention-masks", "attention-96", "fp8-cache-256"),
+    *("attention-masks", "attention-96", "fp8-cache-256", "attention-shared", "experts"),
 )
