@@ -45,7 +45,7 @@ void launch_kernel(const void* kernel, std::atomic<uint64_t>&, Grid grid, const 
 }
 
 std::span<const gemm::Format> gemm::formats() { return {}; }
-template <class Element, class Stored>
+template <class Element, class Stored, class Mask>
 void attention::launch_sm90(const Params&, Width, Queue) {}
 
 }  // namespace fastbackend
