@@ -10,6 +10,7 @@ from typing import Any
 
 import sglang
 from sglang.srt.entrypoints.engine import Engine
+from sglang.srt.managers.io_struct import EmbeddingReqInput
 
 from fastbackend.compare.accuracy import Scored
 from fastbackend.compare.driver import TOP_TOKENS, Driver, serve
@@ -37,13 +38,17 @@ class SglangDriver(Driver):
         facts = {"device": self._probe("probe_device"), "launches": self._probe("probe_launches")}
         return {"sglang": sglang.__version__, **facts, **self._probe("probe_capacity")}
 
-    def score(self, prompts: Sequence[list[int]], new_tokens: Sequence[int], score_prompts: bool) -> list[Scored]:
+    def score(
+        self, prompts: Sequence[list[int]], new_tokens: Sequence[int], score_prompts: bool, **media: Any
+    ) -> list[Scored]:
+        """`media`, such as `image_data`, have an entry for each prompt."""
         results = self._engine.generate(
             input_ids=list(prompts),
             sampling_params=_greedy(new_tokens),
             return_logprob=True,
             logprob_start_len=0 if score_prompts else -1,
             top_logprobs_num=TOP_TOKENS,
+            **media,
         )
         scored = []
         for prompt, result in zip(prompts, results, strict=True):
@@ -53,6 +58,16 @@ class SglangDriver(Driver):
             logprobs |= _rows(meta, "output", tokens, len(prompt))
             scored.append(Scored(tokens, len(prompt), meta["cached_tokens"], logprobs))
         return scored
+
+    def embed(self, prompts: Sequence[list[int]]) -> list[list[float]]:
+        # `Engine.encode` takes only text.
+        replies = self._engine.tokenizer_manager.generate_request(EmbeddingReqInput(input_ids=list(prompts)), None)
+        return [result["embedding"] for result in self._engine.loop.run_until_complete(anext(replies))]
+
+    def acceptance_lengths(self, prompts: Sequence[list[int]], new_tokens: Sequence[int]) -> list[float]:
+        """With speculative decoding, the tokens that each request gets from a step of the target."""
+        results = self._engine.generate(input_ids=list(prompts), sampling_params=_greedy(new_tokens))
+        return [result["meta_info"]["completion_tokens"] / result["meta_info"]["spec_verify_ct"] for result in results]
 
     def update_weights(self, folder: str) -> tuple[bool, str]:
         """Whether the engine took this checkpoint in place of its own, and what it says."""

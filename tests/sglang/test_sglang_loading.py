@@ -73,9 +73,9 @@ def test_a_name_that_is_gone_costs_only_its_part(start, monkeypatch):
 
 
 def test_counts_the_layers_that_no_part_looks_at(start):
-    names = "RadixLinearAttention", "MambaMixer2", "VisionAttention"
+    names = "RadixLinearAttention", "MambaMixer2"
     _, line = start(*(type("Subclass", (type(name, (nn.Module,), {}),), {})() for name in names))
-    assert "recurrent mixer x2, vision attention x1 (fastbackend has no kernel for them)" in line
+    assert "recurrent mixer x2 (fastbackend has no kernel for them)" in line
 
 
 def test_a_method_that_may_do_more_than_multiply_is_kept(start, monkeypatch):

@@ -1,5 +1,6 @@
 """When the plugin acts, what it leaves to stock code, and what it refuses."""
 
+import json
 import pickle
 from argparse import ArgumentParser
 from types import SimpleNamespace
@@ -15,8 +16,10 @@ from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import ServerArgs
 
 from fastbackend.doctor import installation
+from fastbackend.engines.parts import PARTS
 from fastbackend.engines.sglang import OBJECTIONS, arguments
-from fastbackend.engines.sglang.refusals import refuse_model, refuse_settings
+from fastbackend.engines.sglang.refusals import refuse_encoder, refuse_model, refuse_settings, refuse_trees
+from fastbackend.engines.sglang.speculation import Speculation
 
 
 @pytest.fixture(scope="module")
@@ -31,6 +34,7 @@ def resolve(model, monkeypatch):
     monkeypatch.setattr(arguments, "capability", lambda *_: (9, 0))
     monkeypatch.delenv("FASTBACKEND_DISABLE", raising=False)
     monkeypatch.delenv("FASTBACKEND_EXPERIMENTAL_SM100", raising=False)
+    monkeypatch.delenv("FASTBACKEND_EXPERIMENTAL", raising=False)
 
     def resolve(**options):
         defaults = dict(attention_backend="fastbackend", device="cpu", cuda_graph_backend_prefill="disabled")
@@ -87,7 +91,7 @@ def test_other_chips_get_the_stock_defaults(resolve, monkeypatch, capability, re
     monkeypatch.setattr(arguments, "capability", lambda *_: capability)
     given = resolve()
     assert backend_and_page_size(given) == backend_and_page_size(resolve(attention_backend=None))
-    assert [reason in objection for objection in getattr(given, OBJECTIONS).values()] == [True] * 4
+    assert all(reason in getattr(given, OBJECTIONS)[part] for part in PARTS)
 
 
 def test_blackwell_is_taken_on_request(resolve, monkeypatch):
@@ -117,11 +121,90 @@ def test_unserved_setting_is_refused_by_its_flag(resolve, options, flag):
         resolve(**options)
 
 
-@pytest.mark.parametrize(("field", "value"), [("speculative_algorithm", "EAGLE"), ("dcp_size", 2)])
-def test_unserved_mode_that_a_cpu_cannot_start_is_refused_too(resolve, field, value):
+def test_unserved_mode_that_a_cpu_cannot_start_is_refused_too(resolve):
+    assert hasattr(resolve(), "dcp_size")
+    with pytest.raises(ValueError, match="cannot serve --dcp-size: drop that flag"):
+        refuse_settings(SimpleNamespace(dcp_size=2))
+
+
+def eagle(model, branches=4):
+    sizes = dict(speculative_num_steps=3, speculative_eagle_topk=branches, speculative_num_draft_tokens=4)
+    return dict(speculative_algorithm="NEXTN", speculative_draft_model_path=model, **sizes)
+
+
+def test_drafts_need_the_switch(resolve, model):
+    for options in eagle(model), dict(speculative_algorithm="NGRAM"):
+        with pytest.raises(ValueError, match=r"cannot serve --speculative-algorithm .*FASTBACKEND_EXPERIMENTAL=1"):
+            resolve(**options)
+
+
+def test_trees_pass_sglangs_list_of_backends_and_a_draft_models_get_small_pages(resolve, model, monkeypatch):
+    monkeypatch.setenv("FASTBACKEND_EXPERIMENTAL", "1")
+    assert backend_and_page_size(resolve(**eagle(model))) == ("fastbackend", 16)
+    assert backend_and_page_size(resolve(**eagle(model, 1))) == ("fastbackend", 64)
+    assert backend_and_page_size(resolve(speculative_algorithm="NGRAM")) == ("fastbackend", 64)
+    assert backend_and_page_size(resolve(**eagle(model), speculative_draft_attention_backend="triton"))[1] == 16
+    # The list still holds for SGLang's own backends, as the draft model's or as the target's.
+    for others in dict(speculative_draft_attention_backend="trtllm_mha"), dict(attention_backend="torch_native"):
+        with pytest.raises(ValueError, match=r"only support"):
+            resolve(**eagle(model), page_size=16, **others)
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "message"),
+    [
+        ("speculative_algorithm", "DFLASH", "drafts by DFLASH"),
+        ("enable_multi_layer_eagle", True, "with --enable-multi-layer-eagle"),
+        ("speculative_adaptive", True, "with --speculative-adaptive"),
+        ("pp_size", 2, "with --pp-size"),
+        ("page_size", 16, "unset SGLANG_ENABLE_OVERLAP_PLAN_STREAM"),
+    ],
+)
+def test_unserved_kind_of_drafting_is_refused(resolve, monkeypatch, field, value, message):
     assert hasattr(resolve(), field)
-    with pytest.raises(ValueError, match=f"cannot serve --{field.replace('_', '-')}: drop that flag"):
-        refuse_settings(SimpleNamespace(**{field: value}))
+    monkeypatch.setenv("FASTBACKEND_EXPERIMENTAL", "1")
+    monkeypatch.setenv("SGLANG_ENABLE_OVERLAP_PLAN_STREAM", "1")
+    with pytest.raises(ValueError, match=message):
+        refuse_settings(SimpleNamespace(**{"speculative_algorithm": "EAGLE", field: value}))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "requests", "capability", "message"),
+    [(64, 2047, (10, 0), "topk 1"), (65, 2047, (9, 0), "at most 64"), (64, 2048, (9, 0), "below 2048")],
+)
+def test_unserved_tree_is_refused(tokens, requests, capability, message):
+    def runner(size):
+        return SimpleNamespace(is_draft_worker=True, req_to_token_pool=SimpleNamespace(size=size))
+
+    refuse_trees(Speculation(64, 5, 8, False), runner(2047), (9, 0))
+    refuse_trees(Speculation(tokens, tokens - 1, 1, False), runner(requests), capability)
+    with pytest.raises(ValueError, match=message):
+        refuse_trees(Speculation(tokens, 5, 8, False), runner(requests), capability)
+
+
+@pytest.mark.parametrize("architecture", ["Llama4ForCausalLM", "GptOssForCausalLM"])
+def test_a_model_passes_sglangs_list_of_backends_with_the_switch(resolve, monkeypatch, architecture):
+    """SGLang keeps Llama 4's list only on a GPU."""
+    listed = dict(device="cuda", json_model_override_args=json.dumps({"architectures": [architecture]}))
+    with pytest.raises(ValueError, match="SGLang accepts only its own backends"):
+        resolve(**listed)
+    monkeypatch.setenv("FASTBACKEND_EXPERIMENTAL", "1")
+    assert backend_and_page_size(resolve(**listed)) == ("fastbackend", 64)
+
+
+@pytest.mark.parametrize(
+    ("switch", "options", "message"),
+    [
+        ("0", dict(disable_radix_cache=True, chunked_prefill_size=-1), "FASTBACKEND_EXPERIMENTAL=1"),
+        ("1", dict(chunked_prefill_size=-1), "--disable-radix-cache"),
+        ("1", dict(disable_radix_cache=True, chunked_prefill_size=128), "--chunked-prefill-size -1"),
+    ],
+)
+def test_an_encoder_needs_the_switch_and_whole_prompts(resolve, monkeypatch, switch, options, message):
+    monkeypatch.setenv("FASTBACKEND_EXPERIMENTAL", switch)
+    layer = RadixAttention(4, 64, 1.0, 4, 0, attn_type=AttentionType.ENCODER_ONLY)
+    with pytest.raises(ValueError, match=message):
+        refuse_encoder(SimpleNamespace(dtype=torch.bfloat16, server_args=resolve(**options)), [layer], (9, 0))
 
 
 def test_a_release_with_another_backend_contract_keeps_its_own_attention(resolve, monkeypatch):
@@ -136,7 +219,7 @@ def test_a_release_without_a_setting_that_we_heed_is_left_alone(resolve, monkeyp
     monkeypatch.setattr(arguments, "SETTINGS", (*arguments.SETTINGS, "renamed"))
     given = resolve()
     assert backend_and_page_size(given) == backend_and_page_size(resolve(attention_backend=None))
-    assert ["no argument renamed" in objection for objection in getattr(given, OBJECTIONS).values()] == [True] * 4
+    assert all("no argument renamed" in getattr(given, OBJECTIONS)[part] for part in PARTS)
 
 
 def test_arguments_that_the_plugin_never_saw_stop_the_start(resolve):
@@ -165,6 +248,7 @@ def pool(name="MHATokenToKVPool", layout="nhd"):
         ({}, dict(head_dim=512), "head size is not a multiple of 8 up to 256"),
         ({}, dict(v_head_dim=32), "keys and values differ in size"),
         ({}, dict(attn_type=AttentionType.ENCODER_ONLY), "not causal"),
+        ({}, dict(use_irope=True), "chunked attention is experimental"),
         ({}, dict(is_cross_attention=True), "is_cross_attention"),
     ],
 )

@@ -140,6 +140,8 @@ class _Sglang(Engine):
     def attention_objection(self, core: nn.Module) -> str | None:
         if self._backend is None:
             return "attention is stock"
+        if not self._backend.keeps_cache:
+            return "an encoder keeps no cache"
         return None if runs(core, RadixAttention) else "the attention layer has a forward of its own"
 
     def inner_mlps(self, module: nn.Module) -> list[nn.Module]:
@@ -154,14 +156,16 @@ class _Sglang(Engine):
         core, batch = attention.core, arguments["forward_batch"]
         q, k, v = attention.split(qkv)
         # A prefill graph captures the write: its padding rows go to slot 0. It breaks only at `core`.
-        cache = *self._backend.caches(core), batch.out_cache_loc
+        cache = *self._backend.caches(core), self._backend.slots(batch)
         attention.write(q, k, v, positions, table, *cache, **self._backend.cache_scales[core])
         return core(q.flatten(1), None, None, batch, save_kv_cache=False)  # type: ignore[no-any-return]
 
     def readers(self, layer: Any) -> dict[nn.Module, nn.Module]:
         known = getattr(layer.forward, "__module__", "") + "." + getattr(layer.forward, "__qualname__", "")
         if self._norms_feed_directly and known in PLAIN_LAYERS and not is_altered(layer):
-            readers = {layer.input_layernorm: layer.self_attn, layer.post_attention_layernorm: layer.mlp}
+            readers = {layer.post_attention_layernorm: layer.mlp}
+            if isinstance(getattr(layer, "input_layernorm", None), nn.Module):  # EAGLE's first layer has none.
+                readers = {layer.input_layernorm: layer.self_attn} | readers
             return {norm: reader for norm, reader in readers.items() if not (is_altered(norm) or is_altered(reader))}
         if self._norms_feed_directly and known in PLAIN_MIXTURES and any(map(runs_our_experts, layer.children())):
             norm, reader = layer.input_layernorm, layer.self_attn

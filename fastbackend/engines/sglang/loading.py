@@ -14,6 +14,7 @@ from fastbackend.engines.hooks import guarded
 from fastbackend.engines.parts import packs_weights
 from fastbackend.engines.report import Report
 from fastbackend.engines.sglang import arguments, experts, logger
+from fastbackend.engines.sglang.refusals import is_encoder
 from fastbackend.engines.sglang.versions import UNSERVED_LAYERS
 from fastbackend.ops.chips import HOPPER
 
@@ -51,9 +52,7 @@ def make_backend(runner: Any, objections: dict[str, str | None]) -> Any:
     backend, report = None, Report()
     if not objections["attention"]:
         with guarded("attention", report):
-            from fastbackend.engines.sglang.backend import Backend
-
-            backend = Backend(runner)
+            backend = _our_backend(runner)
     if backend is not None:
         with guarded("warm-up", report):
             from fastbackend.engines.sglang.warm_up import warm_up_allocator
@@ -62,6 +61,19 @@ def make_backend(runner: Any, objections: dict[str, str | None]) -> Any:
     take_model(runner, backend, objections, report)
     # Both take any page size.
     return backend or ATTENTION_BACKENDS["fa3" if _capability(runner) == HOPPER else "triton"](runner)
+
+
+def _our_backend(runner: Any) -> Any:
+    from fastbackend.engines.sglang.backend import Backend
+    from fastbackend.engines.sglang.encoder import EncoderBackend
+    from fastbackend.engines.sglang.layers import attention_layers
+
+    if runner.is_draft_worker:
+        from fastbackend.engines.sglang.drafting import draft_backend
+
+        return draft_backend(runner, _capability(runner))
+    kind = EncoderBackend if is_encoder(runner, attention_layers(runner.model)) else Backend
+    return kind(runner, _capability(runner))
 
 
 def take_model(runner: Any, backend: Any, objections: dict[str, str | None], report: Report | None = None) -> None:
@@ -76,6 +88,11 @@ def take_model(runner: Any, backend: Any, objections: dict[str, str | None], rep
 
             for _ in (module for module in modules if isinstance(module, RadixAttention)):
                 report.decide("attention", objections["attention"])
+    if any(base.__name__ == "VisionAttention" for kind in set(map(type, modules)) for base in kind.__mro__):
+        with guarded("vision attention", report):
+            from fastbackend.engines.sglang.towers import take_towers
+
+            take_towers(modules, runner, _capability(runner), objections["attention"], report)
     with guarded("linear", report):
         from fastbackend.engines.sglang.linear import take_linear_layers
 

@@ -8,10 +8,25 @@ from typing import Any, NoReturn
 import torch
 
 from fastbackend.engines.parts import DISABLE
-from fastbackend.engines.sglang.versions import PLAIN_ATTENTION, UNSERVED_MODES
-from fastbackend.engines.support import dtype_objection, e4m3_cache_objection, e4m3_objection, head_size_objection
+from fastbackend.engines.sglang.speculation import ALGORITHMS, Speculation
+from fastbackend.engines.sglang.versions import (
+    PLAIN_ATTENTION,
+    UNSERVED_MODES,
+    UNSERVED_WITH_DRAFTS,
+    plans_on_a_stream,
+    resolved,
+)
+from fastbackend.engines.support import (
+    dtype_objection,
+    e4m3_cache_objection,
+    e4m3_objection,
+    experimental_objection,
+    head_size_objection,
+    mask_objection,
+)
 
 _MAX_REQUESTS = 16384
+_MAX_TREE = 64
 
 
 def refuse(what: str, remedy: str | None = None) -> NoReturn:
@@ -21,9 +36,10 @@ def refuse(what: str, remedy: str | None = None) -> NoReturn:
 
 def refuse_settings(settings: Any) -> None:
     """`settings` are the engine's arguments with their defaults filled in."""
-    for field, off in UNSERVED_MODES.items():
-        if getattr(settings, field, off) not in (off, None):
-            refuse(f"--{field.replace('_', '-')}", "drop that flag")
+    if flag := _first_flag(settings, UNSERVED_MODES):
+        refuse(flag, "drop that flag")
+    if settings.speculative_algorithm:
+        _refuse_speculation(settings)
     if settings.page_size < 16 or settings.page_size.bit_count() != 1:
         refuse(f"pages of {settings.page_size} tokens", "set --page-size to a power of two from 16")
     if settings.kv_cache_dtype not in ("auto", "bf16", "bfloat16", "fp8_e4m3"):
@@ -32,14 +48,66 @@ def refuse_settings(settings: Any) -> None:
         refuse(f"{graphs} graphs for prefill", "set --cuda-graph-backend-prefill to breakable or disabled")
 
 
+def _first_flag(settings: Any, modes: dict[str, Any]) -> str | None:
+    fields = (field for field, off in modes.items() if getattr(settings, field, off) not in (off, None))
+    return next((f"--{field.replace('_', '-')}" for field in fields), None)
+
+
+def speculation_objection() -> str | None:
+    return experimental_objection("speculative decoding")
+
+
+def chunk_objection(capability: tuple[int, int]) -> str | None:
+    return experimental_objection("chunked attention") or mask_objection(capability)
+
+
+def _refuse_speculation(settings: Any) -> None:
+    if objection := speculation_objection():
+        refuse(f"--speculative-algorithm ({objection})", "drop that flag")
+    if settings.speculative_algorithm not in ALGORITHMS:
+        algorithms = ", ".join(ALGORITHMS)
+        refuse(f"drafts by {settings.speculative_algorithm}", f"set --speculative-algorithm to one of {algorithms}")
+    if flag := _first_flag(settings, UNSERVED_WITH_DRAFTS):
+        refuse(f"speculative decoding with {flag}", "drop that flag")
+    if plans_on_a_stream():  # A step would overwrite the buffers that the one before it still reads.
+        refuse("speculative decoding that plans on a second stream", "unset SGLANG_ENABLE_OVERLAP_PLAN_STREAM")
+
+
+def refuse_trees(speculation: Speculation, runner: Any, capability: tuple[int, int]) -> None:
+    if not speculation.is_tree:
+        return
+    if objection := mask_objection(capability):
+        refuse(f"trees of drafts ({objection})", "use a draft model with --speculative-eagle-topk 1")
+    if speculation.tokens > _MAX_TREE:
+        refuse(f"trees of {speculation.tokens} tokens", f"set --speculative-num-draft-tokens to at most {_MAX_TREE}")
+    requests, most = runner.req_to_token_pool.size, _MAX_REQUESTS // speculation.branches
+    if runner.is_draft_worker and requests >= most:
+        refuse(f"{requests} requests of {speculation.branches} branches", f"set --max-running-requests below {most}")
+
+
+def refuse_options(options: dict[str, Any]) -> None:
+    if options and (unknown := [name for name, value in options.items() if value is not None]):
+        refuse(f"attention with {', '.join(unknown)}")
+
+
+def is_encoder(runner: Any, layers: list[Any]) -> bool:
+    return bool(layers) and not runner.is_generation and not any(map(_is_causal, layers))
+
+
+def refuse_encoder(runner: Any, layers: list[Any], capability: tuple[int, int]) -> None:
+    if objection := experimental_objection("encoder attention"):
+        refuse(f"attention that is not causal ({objection})")
+    _refuse_layers(runner, layers, capability)
+    settings = resolved(runner.server_args)
+    # A token's keys depend on the tokens after it, so neither those of another prompt nor of a part will do.
+    if not settings.disable_radix_cache or (settings.chunked_prefill_size or 0) > 0:
+        refuse("an encoder's prompts in parts", "pass --disable-radix-cache and --chunked-prefill-size -1")
+
+
 def refuse_model(runner: Any, layers: list[Any], capability: tuple[int, int]) -> None:
-    if objection := dtype_objection(runner.dtype):
-        refuse(f"this model ({objection})", "set --dtype to bfloat16 or float16")
-    if not layers:
-        refuse("this model (it has no attention layers)")
-    for layer in layers:
-        if objection := _layer_objection(layer) or head_size_objection(layer.qk_head_dim, capability):
-            refuse(f"attention layer {layer.layer_id} ({objection})")
+    if others := [layer.layer_id for layer in layers if not _is_causal(layer)]:
+        refuse(f"attention layer {others[0]} (it is not causal)")
+    _refuse_layers(runner, layers, capability)
     if runner.req_to_token_pool.size >= _MAX_REQUESTS:
         refuse(f"{runner.req_to_token_pool.size} requests", f"set --max-running-requests below {_MAX_REQUESTS}")
     if objection := _cache_dtype_objection(runner, layers, capability):
@@ -49,11 +117,25 @@ def refuse_model(runner: Any, layers: list[Any], capability: tuple[int, int]) ->
     _refuse_pool(runner.token_to_kv_pool, runner)
 
 
-def _layer_objection(layer: Any) -> str | None:
-    if layer.attn_type.value != "decoder":
-        return "it is not causal"
+def _is_causal(layer: Any) -> bool:
+    return bool(layer.attn_type.value == "decoder")
+
+
+def _refuse_layers(runner: Any, layers: list[Any], capability: tuple[int, int]) -> None:
+    if objection := dtype_objection(runner.dtype):
+        refuse(f"this model ({objection})", "set --dtype to bfloat16 or float16")
+    if not layers:
+        refuse("this model (it has no attention layers)")
+    for layer in layers:
+        if objection := _layer_objection(layer, capability) or head_size_objection(layer.qk_head_dim, capability):
+            refuse(f"attention layer {layer.layer_id} ({objection})")
+
+
+def _layer_objection(layer: Any, capability: tuple[int, int]) -> str | None:
     if layer.qk_head_dim != layer.v_head_dim:
         return "keys and values differ in size"
+    if getattr(layer, "use_irope", False) and (objection := chunk_objection(capability)):
+        return objection
     unusual = [name for name, plain in PLAIN_ATTENTION.items() if getattr(layer, name, plain) != plain]
     return f"it sets {', '.join(unusual)}" if unusual else None
 

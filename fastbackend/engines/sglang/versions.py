@@ -26,6 +26,13 @@ ATTENTION_HOOKS = (
     "sglang.srt.layers.attention.base_attn_backend:AttentionBackend.get_cuda_graph_seq_len_fill_value",
 )
 
+# What speculative decoding needs beside those.
+SPECULATION_HOOKS = (
+    "sglang.srt.layers.attention.base_attn_backend:AttentionBackend.verify_mask",
+    "sglang.srt.speculative.draft_utils:DraftBackendFactory.create_decode_backend",
+    "sglang.srt.speculative.draft_utils:DraftBackendFactory.create_draft_extend_backend",
+)
+
 # The layers that no part looks at, by the names of their classes.
 UNSERVED_LAYERS = {
     "recurrent mixer": [
@@ -36,12 +43,10 @@ UNSERVED_LAYERS = {
         "Lfm2MoeShortConv",
         "Lfm3ShortConv",
     ],
-    "vision attention": ["VisionAttention"],
 }
 
 # Modes that our attention cannot serve, each with the value that leaves it off. No release has all of them.
 UNSERVED_MODES = {
-    "speculative_algorithm": None,
     "dllm_algorithm": None,
     "enable_torch_compile": False,
     "enable_dp_attention": False,
@@ -58,10 +63,12 @@ UNSERVED_MODES = {
     "training_free_loop": None,
 }
 
+# The same, of those that matter only with speculative decoding.
+UNSERVED_WITH_DRAFTS = {"enable_multi_layer_eagle": False, "speculative_adaptive": False, "pp_size": 1}
+
 # The attributes of an attention layer that ask for more than our kernel does, each with its plain value.
 PLAIN_ATTENTION = {
     "is_cross_attention": False,
-    "use_irope": False,
     "pos_encoding_mode": "NONE",
     "logit_capping_method": "tanh",
     "xai_temperature_len": -1,
@@ -111,6 +118,28 @@ def resolved(arguments: Any) -> Any:
     from sglang.srt.arg_groups.overrides import resolved_view
 
     return resolved_view(arguments)
+
+
+def model_checks(arguments: Any) -> tuple[Any, str]:
+    """The owner and name of the step that checks the arguments against the model's architecture."""
+    try:
+        from sglang.srt.arg_groups import model_hook
+    except ImportError:
+        return type(arguments), "_handle_model_specific_adjustments"
+    return model_hook, "handle_model_specific_adjustments"
+
+
+def architecture(arguments: Any) -> str:
+    owner, _ = model_checks(arguments)
+    config = (getattr(owner, "model_config_of", None) or owner.get_model_config)(arguments)
+    return str(config.hf_config.architectures[0])
+
+
+def plans_on_a_stream() -> bool:
+    from sglang.srt.environ import envs
+
+    switch = getattr(envs, "SGLANG_ENABLE_OVERLAP_PLAN_STREAM", None)
+    return switch is not None and switch.get()
 
 
 def has_bidirectional_spans(batch: Any) -> bool:

@@ -10,6 +10,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
+import drafters
 import mixtures
 import torch
 from recorded_graph import RecordedGraph, record
@@ -40,6 +41,7 @@ def register():
     HookRegistry.register("sglang.srt.distributed.parallel_state.GroupCoordinator.__init__", only_gloo, HookType.AROUND)
     HookRegistry.register(f"{_ALLOCATOR}.__init__", allocate_with_triton, HookType.AFTER)
     mixtures.offer_backends()
+    drafters.keep_overlap()
     offer_marlin()
     pin_nothing()
     count_reference_ops()
@@ -57,11 +59,18 @@ def load_as_on_hopper(stock_load, runner):
     """SGLang lays out FP8 weights by what the GPU can do, and rounds them with a kernel of its own."""
     from sglang.srt.layers.quantization import fp8, modelopt_quant, utils
 
+    if runner.server_args.speculative_algorithm and not runner.is_draft_worker:
+        drafters.allow_drafts()
     fp8.cutlass_fp8_supported = modelopt_quant.cutlass_fp8_supported = lambda: True
     fp8.per_token_group_quant_fp8 = lambda weight, group_size: quantize(weight.data)
     utils.scaled_fp8_quant = lambda weight, scale: ((weight / scale).to(torch.float8_e4m3fn), scale)
     with patch.object(torch.cuda, "get_device_capability", lambda *_: (9, 0)):
-        return mixtures.load(stock_load, runner)
+        mixtures.load(stock_load, runner)
+    for module in runner.model.modules():
+        if type(module).__name__ == "Llama4Attention" and module.rotary_emb:  # It needs RoPE to work in place.
+            module.rotary_emb.register_forward_hook(
+                lambda _, given, out: tuple(map(torch.Tensor.copy_, given[1:], out))
+            )
 
 
 def offer_marlin():
@@ -93,7 +102,8 @@ def capture_graphs(stock_capture, runner, *arguments, **options):
     torch.cpu.graph, torch.cpu.graph_pool_handle = record, lambda: (0, 0)
     torch.cpu.is_current_stream_capturing = lambda: False
     sys.modules["sglang.srt.compilation.weak_ref_tensor"] = SimpleNamespace(weak_ref_tensors=lambda tensor: tensor)
-    if op := getattr(torch.ops.sglang, "unified_attention_with_output", None):  # Python, but registered for CUDA only.
+    op = getattr(torch.ops.sglang, "unified_attention_with_output", None)  # Python, but registered for CUDA only.
+    if op and not runner.is_draft_worker:
         torch.library.impl(op.default.name(), "CPU", partial(op.default.redispatch, DispatchKeySet(DispatchKey.CUDA)))
     for name, module in list(sys.modules.items()):
         if name.startswith(_EXECUTOR) and "get_available_gpu_memory" in vars(module):
@@ -101,7 +111,8 @@ def capture_graphs(stock_capture, runner, *arguments, **options):
     # SGLang skips the capture if the device equals the string "cpu".
     with patch.object(runner, "device", torch.device("cpu")):
         stock_capture(runner, capture_decode_cuda_graph=False)
-    if resolved_view(runner.server_args).cuda_graph_config.decode.backend != "disabled":
+    decodes = runner.is_generation and not runner.is_draft_worker  # A draft model has runners of its own.
+    if decodes and resolved_view(runner.server_args).cuda_graph_config.decode.backend != "disabled":
         runner.decode_cuda_graph_runner = DecodeCudaGraphRunner(runner)
 
 

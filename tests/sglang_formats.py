@@ -1,0 +1,1 @@
+../e2e/sglang_formats.py
