@@ -5,10 +5,12 @@ from functools import partial
 from typing import NamedTuple
 
 import four_bit_formats as four_bits
+import fp8_formats
 import scenarios
 import torch
 from checkpoints import write_checkpoint
 from environment import ENGINE, SMOLLM2
+from experts_checkpoints import write_gpt_oss_in_mxfp4, write_mixture, write_quantized_mixture
 from feature_checkpoints import DRAFT_TOKENS, write_draft_model, write_eagle3, write_twice, write_vision_language
 from four_bit_checkpoints import write_four_bit, write_four_bit_with_adapter
 from fp8_checkpoints import write_fp8
@@ -37,6 +39,8 @@ class Case(NamedTuple):
     fp8: bool = False
     weights: str | None = None  # in the name of a kernel that must run
     factor: float = 1.5  # our error against that of Transformers at the same precision
+    experts: bool = False  # whether our kernels for them must run
+    stock_arguments: dict = {}  # noqa: RUF012
 
 
 def _random(name):
@@ -51,6 +55,20 @@ def _fp8(write, **settings):
 def _four_bit(kind, write, **settings):
     defaults = {"takes": (*_FUSED, f"{kind} linear"), "weights": kind.capitalize(), "scenarios": _SHORT}
     return Case(write, **defaults | settings)
+
+
+def _moe(write, kind="", fused=("RoPE+KV write", "add+RMSNorm"), variables=None, **settings):
+    """`write` may be the name of a family."""
+    write = partial(write_mixture, write) if isinstance(write, str) else write
+    takes = "attention", "linear", f"{kind} experts x2", "routing x2", *fused
+    # The default of vLLM 0.36 would first have to be compiled.
+    triton = {"moe_backend": "triton"} if ENGINE == "vllm" and kind in ("", "FP8") else {}
+    defaults = {"scenarios": _SHORT, "takes": takes, "experts": True, "stock_arguments": triton}
+    return Case(write, variables={"FASTBACKEND_EXPERIMENTAL": "1"} | (variables or {}), **defaults | settings)
+
+
+def _fp8_moe(form):
+    return _moe(partial(write_quantized_mixture, fp8_formats.FORMATS[form]), "FP8", fp8=True, factor=2.0)
 
 
 _EAGER = {"enforce_eager": True}
@@ -156,6 +174,32 @@ _CASES = {
     "packed-reload": Case(partial(write_twice, _random("llama-small")), variables=_PACKED, **_FROM_DUMMIES),
     "packed-lora": Case(
         lambda folder, device: write_adapter(folder), _EAGER, _PACKED, _SHORT, takes=(*_UNFUSED, "RoPE+KV write")
+    ),
+    "moe-qwen3": _moe("qwen3"),
+    "moe-gpt-oss": _moe(write_gpt_oss_in_mxfp4, "FP4", weights="Fp4"),
+    "moe-fp8-blocks": _fp8_moe("fp8 blocks"),
+    "moe-mixtral": _moe("mixtral", arguments=_UNCOMPILED),
+    "moe-qwen3.5": _moe("qwen3.5", fused=("RoPE+KV write",), arguments=_UNCOMPILED),
+    "moe-llama4": _moe("llama4", fused=("add+RMSNorm", "gate/up+SiLU x2")),
+    # Without latent attention, which is stock's.
+    "moe-deepseek": _moe("deepseek", fused=("gate/up+SiLU x2",), variables={"VLLM_MLA_DISABLE": "1"}),
+    "moe-fp8-channels": _fp8_moe("dynamic"),
+    "moe-awq": _moe(
+        partial(write_quantized_mixture, four_bits.awq(128)), "INT4", weights="Int4", arguments=_UNCOMPILED
+    ),
+    "moe-gpt-oss-reload": _moe(partial(write_twice, write_gpt_oss_in_mxfp4), "FP4", weights="Fp4", **_SLEEPING),
+    "moe-packed-reload": _moe(
+        partial(write_twice, partial(write_mixture, "qwen3")),
+        "packed",
+        variables=_PACKED,
+        weights="Lossless",
+        **_FROM_DUMMIES,
+    ),
+    "moe-tp2": _moe("qwen3", fused=("RoPE+KV write",), **_TWO_RANKS),
+    "moe-ep2": _moe(
+        "qwen3",
+        fused=("RoPE+KV write",),
+        **_TWO_RANKS | {"arguments": _TWO_RANKS["arguments"] | {"enable_expert_parallel": True}},
     ),
     "embeddings": Case(arguments=_EAGER | {"runner": "pooling"}, scenarios=(scenarios.embed,)),
 }

@@ -113,7 +113,8 @@ def random_model(settings, device, seed=0):
     else:
         model.get_input_embeddings().weight.normal_()
     for attention in (layer.self_attn for layer in decoder.layers if hasattr(layer, "self_attn")):
-        gain = SCORE_STD / (attention.scaling * attention.head_dim**0.5)
+        head_size = getattr(attention, "qk_head_dim", None) or attention.head_dim
+        gain = SCORE_STD / (attention.scaling * head_size**0.5)
         if hasattr(attention, "q_norm"):
             attention.q_norm.weight.add_(offset).mul_(gain).sub_(offset)
         else:

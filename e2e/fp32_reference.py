@@ -27,6 +27,10 @@ def load_rounded(location, device, fp8):
         if fp8 and name.endswith("_proj"):
             layer.weight.data = _through_e4m3(layer.weight.data)
             layer.register_forward_pre_hook(lambda _, inputs: _through_e4m3(inputs[0]))
+        elif fp8 and name.endswith(".experts"):
+            for stack in layer.gate_up_proj, layer.down_proj:
+                stack.data = _through_e4m3(stack.data)
+            layer.register_forward_pre_hook(lambda _, inputs: (_through_e4m3(inputs[0]), *inputs[1:]))
     return model
 
 

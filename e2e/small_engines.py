@@ -40,7 +40,8 @@ class SmallEngines:
             return
         for variant in variants:
             stem, outcomes = self._output / f"{name}.{variant}", self._outcomes[name, variant]
-            job = case.scenarios, arguments | case.arguments, case.variables, variant, stem, outcomes
+            settings = arguments | case.arguments | (case.stock_arguments if variant == STOCK else {})
+            job = case.scenarios, settings, case.variables, variant, stem, outcomes
             self._jobs[name, variant] = self._pool.apply_async(run_scenarios, job)
 
     def ended(self, key):

@@ -4,6 +4,7 @@ import pytest
 import torch
 from cases import CASES, present
 from checkpoints import CONFIGS, WINDOW
+from experts_checkpoints import MIXTURES
 from fp32_reference import embeddings, position_errors
 from kernel_names import ours
 from scenarios import (
@@ -26,16 +27,20 @@ SCORED = [(name, scenario) for name, case in CASES.items() for scenario in case.
 # The others are about a feature, not about rounding.
 _WITH_STOCK = ("smollm2", "ngram", "invariant", "lora", "fp8-online", "fp8-tensors", "fp8-static", "fp8-channels")
 _WITH_STOCK += ("fp8-blocks", "w4a16", *CONFIGS)
+_WITH_STOCK += (*(f"moe-{family}" for family in MIXTURES), "moe-fp8-blocks", "moe-fp8-channels")
 _WITH_STOCK += ("gemma3-images", "gemma3-text-only", "vision-tower", "gemma3-fp8-cache", "qwen3.5-fp8-cache")
 
 
-def assert_within(factor, mine, theirs, whose, sound):
+def assert_within(factor, mine, theirs, whose, sound, experts=False):
     print(
         f"{len(mine)} positions, mean error {mine.mean():.4f} ({whose} {theirs.mean():.4f}), "
         f"worst {mine.max():.4f} ({whose} {theirs.max():.4f})"
     )
     assert theirs.mean() < sound, f"{whose} disagrees with the reference, so the bound below would be empty"
-    assert mine.mean() <= factor * theirs.mean()
+    if experts:
+        # Rounding tips a few close choices of experts, on each side other ones, and those make most of the mean.
+        assert mine.median() <= factor * theirs.median()
+    assert mine.mean() <= (2 * factor if experts else factor) * theirs.mean()
     # A few wrong positions hardly move the mean. The worst one varies much more between sound kernels.
     assert mine.max() <= 4 * theirs.max()
 
@@ -51,7 +56,8 @@ def _requests(engines, case, variant, scenario):
 def test_logprobs(engines, case, scenario):
     requests, reference = _requests(engines, case, OURS, scenario), engines.reference(case)
     mine, rounded = (position_errors(reference, requests, model) for model in (None, engines.rounded(case)))
-    assert_within(CASES[case].factor, mine, rounded, "Transformers", 0.5 if CASES[case].fp8 else 0.2)
+    sound = 0.5 if CASES[case].fp8 else 0.2
+    assert_within(CASES[case].factor, mine, rounded, "Transformers", sound, CASES[case].experts)
 
 
 @pytest.mark.stock
@@ -61,7 +67,7 @@ def test_as_accurate_as_stock(engines, case, scenario):
     mine, stock = (position_errors(engines.reference(case), requests) for requests in both)
     # In FP8 most of the error is the format's, which both sides share.
     factor, sound = (1.2, 1.0) if CASES[case].fp8 else (1.5, 0.2)
-    assert_within(factor, mine, stock, "stock", sound)
+    assert_within(factor, mine, stock, "stock", sound, CASES[case].experts)
 
 
 @pytest.mark.parametrize("case", present("embeddings", "bert", "modernbert"))

@@ -24,6 +24,10 @@ FAMILIES = {
         num_local_experts=8, num_experts_per_tok=2, intermediate_size=96, head_dim=64, sliding_window=16,
         rope_parameters=_YARN | dict(beta_fast=32.0, beta_slow=1.0, truncate=False),
     ),
+    "qwen3_5_moe_text": dict(
+        num_experts=8, num_experts_per_tok=2, moe_intermediate_size=64, shared_expert_intermediate_size=96,
+        layer_types=["full_attention"] * 2, head_dim=64,
+    ),
     # DeepSeek-V3's router, scaling factor and shared expert, without its latent attention.
     "glm4_moe": dict(
         n_routed_experts=16, num_experts_per_tok=3, n_group=4, topk_group=2, routed_scaling_factor=2.5,

@@ -11,7 +11,7 @@ from fp8_formats import BY_CHANNEL, FORMATS, SIZES, compressed
 from moe_models import assert_most_rows_close, quantize_gpt_oss, quantize_mixture, save_mixture
 from test_vllm_four_bit import reload_weights
 from test_vllm_fp8 import stock_kernels_of_a_hopper  # noqa: F401
-from vllm import envs
+from vllm import ModelRegistry, envs
 from vllm.platforms import current_platform
 from vllm_engine import STEPS, TEXTS, logits_of, start
 
@@ -91,6 +91,39 @@ def test_each_family_matches_transformers(tmp_path, log_lines, calls, family, al
     worker = start(tmp_path, dtype=dtype)
     assert ", experts x2, routing x2" in log_lines[0] and also in log_lines[0]
     assert_matches(worker, reference, calls, dtype)
+
+
+def test_qwen3_5_has_a_gated_shared_expert(tmp_path, monkeypatch, log_lines, calls):
+    """By its class, since 0.26 has a name only for the one with a vision tower."""
+    from vllm.model_executor.models.qwen3_5 import Qwen3_5MoeForCausalLM
+
+    monkeypatch.setattr(ModelRegistry, "models", dict(ModelRegistry.models))
+    ModelRegistry.register_model("Qwen3_5Mixture", Qwen3_5MoeForCausalLM)
+    reference = save_mixture(tmp_path, "qwen3_5_moe_text")
+    worker = start(tmp_path, hf_overrides=dict(architectures=["Qwen3_5Mixture"]))
+    assert ", experts x2, routing x2" in log_lines[0]
+    assert_matches(worker, reference, calls)
+
+
+def test_fp8_blocks_with_a_shared_expert_as_in_deepseek_v3(tmp_path, log_lines, calls):
+    sizes = SIZES | dict(moe_intermediate_size=128, n_routed_experts=4, num_experts_per_tok=4, n_group=2)
+    save_mixture(tmp_path / "model", "glm4_moe", **sizes)
+    reference = quantize_mixture(tmp_path / "model", FORMATS["fp8 blocks"])
+    worker = start(tmp_path / "model", dtype="bfloat16")
+    assert "FP8 experts x2, routing x2" in log_lines[0] and "gate/up+SiLU x2" in log_lines[0]
+    assert_matches(worker, reference, calls, "e4m3")
+
+
+def test_an_unknown_router_hands_its_choice_to_our_experts(tmp_path, monkeypatch, log_lines, calls):
+    def choose(hidden_states, gating_output, topk, renormalize):
+        scores, ids = gating_output.topk(topk)
+        return scores.sigmoid(), ids
+
+    monkeypatch.setattr("vllm.model_executor.models.llama4.Llama4MoE.custom_routing_function", staticmethod(choose))
+    reference = save_mixture(tmp_path, "llama4_text")
+    assert_most_rows_close(logits_of(start(tmp_path)), expected_logits(reference), ERRORS["float16"])
+    assert ", experts x2" in log_lines[0] and "routing x2 (the model has a function of its own)" in log_lines[0]
+    assert calls["experts"] and not calls["route"]
 
 
 @pytest.mark.parametrize("name", QUANTIZED)

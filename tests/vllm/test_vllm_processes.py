@@ -1,5 +1,6 @@
 """Workers in fresh interpreters, started from a pickled configuration as vLLM starts them."""
 
+import os
 import pickle
 import sys
 
@@ -7,6 +8,7 @@ import four_bit_formats
 import pytest
 import torch
 from fp8_formats import FORMATS, ROUNDING, SIZES, quantize_checkpoint
+from moe_models import FAMILIES, assert_most_rows_close, quantize_gpt_oss, save_mixture
 from random_model import save_random_model
 from vllm_platform import present_cpu_as_hopper
 
@@ -26,7 +28,24 @@ CASES = [
     ("llama", "NVFP4", TENSOR, SPLIT.replace("linear", "FP4 linear")),
     ("llama", None, PIPELINE, "add+RMSNorm x2, RoPE+KV write x1, gate/up+SiLU x1. Left to stock: nothing"),
     ("gemma3_text", None, PIPELINE, "RoPE+KV write x1, gate/up+GELU x1. Left to stock: nothing"),
+    # Five blocks of 32 for two ranks, and biases that must be added once.
+    ("gpt_oss", "experts in MXFP4", TENSOR | dict(dtype="bfloat16"), "FP4 experts x2, routing x2"),
+    ("qwen2_moe", None, TENSOR, ", experts x2, routing x2"),
+    ("qwen3_moe", None, TENSOR | dict(enable_expert_parallel=True), ", experts x2, routing x2"),
 ]
+
+
+def save(folder, model_type, format):
+    if model_type in FAMILIES:
+        model = save_mixture(folder, model_type, intermediate_size=160)
+        if format:
+            quantize_gpt_oss(folder, model)
+        return
+    model = save_random_model(folder, model_type, **SIZES | dict(intermediate_size=512) if format else {})
+    if format in FOUR_BITS:
+        four_bit_formats.quantize_checkpoint(folder, model, FOUR_BITS[format])
+    elif format:
+        quantize_checkpoint(folder, model, *FORMATS[format])
 
 
 def run_rank(rank, folder):
@@ -42,11 +61,12 @@ def run_rank(rank, folder):
     assert "fastbackend" not in sys.modules
     logits = []
     for config in configs:
+        os.environ["FASTBACKEND_EXPERIMENTAL"] = str(int(config.model_config.is_moe))
         worker = WorkerWrapperBase(rpc_rank=rank)
         worker.init_worker([dict(vllm_config=config, rank=rank, store=f"file://{folder}/store")] * 2)
-        from fastbackend.doctor.vllm_stand_ins import marlin_anywhere
+        from fastbackend.doctor.vllm_stand_ins import experts_anywhere, marlin_anywhere
 
-        with marlin_anywhere():
+        with marlin_anywhere(), experts_anywhere():
             worker.load_model()
 
         from vllm_engine import logits_of
@@ -60,18 +80,15 @@ def run_rank(rank, folder):
 def test_two_workers_agree_with_one_and_print_one_line(monkeypatch, tmp_path, capfd):
     from vllm_engine import assert_close, engine_config, logits_of, start
 
-    from fastbackend.doctor.vllm_stand_ins import marlin_anywhere
+    from fastbackend.doctor.vllm_stand_ins import experts_anywhere, marlin_anywhere
 
     monkeypatch.delenv("VLLM_ATTENTION_BACKEND")
     configs, alone = [], []
     for number, (model_type, format, split, _) in enumerate(CASES):
         folder = tmp_path / str(number)
-        model = save_random_model(folder, model_type, **SIZES | dict(intermediate_size=512) if format else {})
-        if format in FOUR_BITS:
-            four_bit_formats.quantize_checkpoint(folder, model, FOUR_BITS[format])
-        elif format:
-            quantize_checkpoint(folder, model, *FORMATS[format])
-        with marlin_anywhere():
+        save(folder, model_type, format)
+        monkeypatch.setenv("FASTBACKEND_EXPERIMENTAL", str(int(model_type in FAMILIES)))
+        with marlin_anywhere(), experts_anywhere():
             alone.append(logits_of(start(folder, attention_backend="CUSTOM", dtype=split.get("dtype", "float16"))))
         configs.append(engine_config(folder, attention_backend="CUSTOM", worker_cls="vllm_engine.Worker", **split))
     (tmp_path / "configs").write_bytes(pickle.dumps(configs))
@@ -81,8 +98,10 @@ def test_two_workers_agree_with_one_and_print_one_line(monkeypatch, tmp_path, ca
 
     lines = [line for line in "".join(capfd.readouterr()).splitlines() if "fastbackend took" in line]
     results = torch.load(tmp_path / "logits1")
-    for (_, format, split, said), line, logits, wanted in zip(CASES, lines, results, alone, strict=True):
+    for (model_type, format, split, said), line, logits, wanted in zip(CASES, lines, results, alone, strict=True):
         assert said in line
-        assert_close(
-            logits, wanted, getattr(torch, split.get("dtype", "float16")), ROUNDING if format in FORMATS else None
-        )
+        dtype = getattr(torch, split.get("dtype", "float16"))
+        if model_type in FAMILIES:
+            assert_most_rows_close(logits, wanted, 6 * torch.finfo(dtype).eps)
+        else:
+            assert_close(logits, wanted, dtype, ROUNDING if format in FORMATS else None)

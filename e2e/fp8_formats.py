@@ -1,0 +1,1 @@
+../tests/fp8_formats.py

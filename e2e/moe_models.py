@@ -1,0 +1,1 @@
+../tests/moe_models.py
