@@ -9,9 +9,11 @@ import torch
 from four_bit_formats import MXFP4, awq, gptq, w4a16
 from fp8_formats import BY_CHANNEL, FORMATS, SIZES, compressed
 from moe_models import assert_most_rows_close, quantize_gpt_oss, quantize_mixture, save_mixture
+from test_vllm_compile import inductor_cache, start_compiled  # noqa: F401
 from test_vllm_four_bit import reload_weights
 from test_vllm_fp8 import stock_kernels_of_a_hopper  # noqa: F401
 from vllm import ModelRegistry, envs
+from vllm.compilation.counter import compilation_counter
 from vllm.platforms import current_platform
 from vllm_engine import STEPS, TEXTS, logits_of, start
 
@@ -189,6 +191,14 @@ def test_a_reload_keeps_the_addresses(tmp_path, monkeypatch, log_lines, calls, n
     assert_matches(worker, reference, calls, precision)
 
 
+def test_gpt_oss_compiles_and_its_cache_reloads(tmp_path, calls):
+    """The graph holds the hidden size, which stock's kernel would have had padded."""
+    reference = save(tmp_path / "model", "gpt-oss MXFP4")
+    for counter in "num_aot_artifacts_saved", "num_aot_artifacts_loaded":
+        with compilation_counter.expect(**{counter: 1}):
+            assert_matches(start_compiled(tmp_path / "model", "bfloat16"), reference, calls, "bfloat16")
+
+
 def test_gpt_oss_is_neither_padded_nor_held_twice(tmp_path):
     save(tmp_path, "gpt-oss MXFP4")
     layer = start(tmp_path, dtype="bfloat16").model.model.layers[0].mlp.experts.routed_experts
@@ -215,3 +225,12 @@ def test_others_are_left_to_stock(tmp_path, monkeypatch, log_lines, stock_loads,
     assert f"experts x2 ({reason}" in log_lines[0] and "routing" not in log_lines[0]
     assert type(runner.routed_experts.quant_method).__module__.startswith("vllm.")
     assert "_compute_routing" not in vars(runner.router)
+
+
+def test_a_model_with_a_package_of_its_own_keeps_stocks_method(tmp_path, log_lines, stock_loads):
+    """Ergo, for one, hooks stock's kernel and refuses to start on any other."""
+    save_mixture(tmp_path, "qwen3_moe")
+    worker = eval("start(folder)", {"__name__": "vllm.models.ergo.nvidia.moe", "start": start, "folder": tmp_path})
+    layer = worker.model.model.layers[0].mlp.experts.routed_experts
+    assert "experts x2 (vllm.models.ergo may run them with code of its own)" in log_lines[0]
+    assert type(layer.quant_method).__module__.startswith("vllm.")

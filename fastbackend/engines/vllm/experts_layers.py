@@ -6,6 +6,7 @@ a copy of stock's, of a subclass with the same name that prepares the weights an
 
 from contextlib import AbstractContextManager
 from functools import cache, partial
+from traceback import walk_stack
 from typing import Any
 
 from torch import Tensor
@@ -22,6 +23,8 @@ from fastbackend.engines.vllm.experts_formats import describe, is_online
 
 # It takes the choice from Transformers' router, and is otherwise vLLM's.
 _TRANSFORMERS_RUNNER = "vllm.model_executor.models.transformers.moe:TransformersMoERunner"
+# A model with a package of its own may hook stock's kernel, or hand the weights to another one. These do neither.
+_MODEL_PACKAGES, _PLAIN_PACKAGES = "vllm.models.", {"qwen3_5"}
 
 
 class FastbackendExperts:
@@ -91,7 +94,7 @@ def _claim(packer: Packer | None, runner: Any) -> None:
 def _take(runner: Any, packer: Packer | None) -> str | None:
     layer = runner.routed_experts
     method = layer.quant_method
-    described = _runner_objection(runner) or describe(layer)
+    described = _builder_objection() or _runner_objection(runner) or describe(layer)
     if isinstance(described, str):
         return described
     if objection := described.size_objection() or subclass_objection(FastbackendExperts, FusedMoEMethodBase):
@@ -111,6 +114,13 @@ def _take(runner: Any, packer: Packer | None) -> str | None:
     if packer and not is_online(method):
         packer.keep(layer, described)
     return None
+
+
+def _builder_objection() -> str | None:
+    """By the code that is building the layer, which may be that of a drafter or of a model inside another."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in walk_stack(None))
+    packages = {module.split(".")[2] for module in modules if module.startswith(_MODEL_PACKAGES)} - _PLAIN_PACKAGES
+    return f"{_MODEL_PACKAGES}{min(packages)} may run them with code of its own" if packages else None
 
 
 def _runner_objection(runner: Any) -> str | None:
