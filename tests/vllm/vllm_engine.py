@@ -6,7 +6,12 @@ import tempfile
 import torch
 import torch.nn.functional as F
 from vllm.config import set_current_vllm_config
-from vllm.distributed import ensure_model_parallel_initialized, get_pp_group, init_distributed_environment
+from vllm.distributed import (
+    ensure_model_parallel_initialized,
+    get_pp_group,
+    init_distributed_environment,
+    parallel_state,
+)
 from vllm.engine.arg_utils import EngineArgs
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers import rotary_embedding
@@ -34,6 +39,8 @@ class Worker(WorkerBase):
         with set_current_vllm_config(self.vllm_config):
             ranks, stages = self.parallel_config.world_size, self.parallel_config.pipeline_parallel_size
             init_distributed_environment(ranks, self.rank, self.distributed_init_method, self.rank, backend="gloo")
+            if self.model_config.is_moe and parallel_state._EP is None:  # An earlier, dense model made the groups.
+                parallel_state.destroy_model_parallel()
             ensure_model_parallel_initialized(ranks // stages, stages)
             self.model = get_model(vllm_config=self.vllm_config)
             self.prepare_model(self.model)
