@@ -1,37 +1,48 @@
-"""Five minutes of mixed traffic on `vllm serve`, with cancellations and a cache too small for it.
+"""Five minutes of mixed traffic on `vllm serve` for each of a few cases, with cancellations and too small a cache.
 
-Runs only when named: `pytest e2e/test_soak.py -s`.
+Runs only when named: `pytest e2e/test_soak.py -s`, or for one case `pytest "e2e/test_soak.py::test_soak[smollm2]" -s`.
 """
 
 import json
-import math
 import os
-import random
 import re
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import closing
-from http.client import HTTPConnection, HTTPException
+from functools import partial
+from http.client import HTTPException
 from pathlib import Path
 
 import pytest
 import torch
-from chat_server import CAPITALS, HOST, VLLM_SERVE, ask_capital, fetch, serving
-from environment import SMOLLM2, this_folder_on_the_path
+from cases import CASES
+from chat_server import fetch, serving
+from environment import ENGINE, SMOLLM2, this_folder_on_the_path
+from soak_traffic import client, complete, quiet_answers
 
+from fastbackend.bench.models import resolve_model
 from fastbackend.compare.engine import fixed_cache_arguments
+from fastbackend.compare.server import VLLM, write_tokenizer
 from fastbackend.compare.worker import Probe
 
 SECONDS = float(os.environ.get("FASTBACKEND_E2E_SOAK_SECONDS", "300"))
 ROUNDS, WARM_ROUNDS = 5, 2
 CLIENTS = 64
-SILENCE_SECONDS = 90  # a stream that says nothing for this long has hung
-# Room for 11,000 tokens, where the clients together want about four times as many.
-CACHE_GIB = 0.25
-LONGEST_PROMPT, LONGEST_ANSWER = 3000, 600
+CACHE_TOKENS = 11_000  # The clients together want about four times as many.
 # Caching allocators still meet a new size now and then.
 ALLOWED_GROWTH_MIB = {"gpu_tensors": 16, "gpu_reserved": 256, "host_resident": 128}
+# Each case, and what it must launch beside attention.
+SOAKED = {
+    "smollm2": "gemm",
+    "packed": "packed_gemm",
+    "fp8-online": "scaled_gemm",
+    "w4a16": "packed_gemm",
+    "nvfp4": "packed_gemm",
+    "moe-qwen3": "experts",
+    "moe-fp8-blocks": "experts",
+    "llama4": "gemm",
+}
+KNOWS_CAPITALS = "smollm2", "packed"
 
 
 class SoakProbe(Probe):
@@ -50,60 +61,10 @@ def preemptions(port):
     return sum(map(float, counts))
 
 
-def random_prompt(rng):
-    # A third of the prompts begin as one of a few others do, and so share cached pages with them.
-    source = random.Random(rng.randrange(4)) if rng.random() < 1 / 3 else rng
-    return source.choices(range(100, 8000), k=int(LONGEST_PROMPT ** math.sqrt(rng.random())))
-
-
-def complete(port, prompt, tokens, hang_up_after=None):
-    """Stream `tokens` tokens and check each one, or hang up after that many chunks."""
-    body = {"model": SMOLLM2, "prompt": prompt, "max_tokens": tokens, "ignore_eos": True, "temperature": 0}
-    body |= {"logprobs": 1, "stream": True, "stream_options": {"include_usage": True}}
-    label = f"a request for {tokens} tokens after {len(prompt)}"
-    with closing(HTTPConnection(HOST, port, timeout=SILENCE_SECONDS)) as connection:
-        connection.request("POST", "/v1/completions", json.dumps(body), {"Content-Type": "application/json"})
-        response = connection.getresponse()
-        assert response.status == 200, f"{label} got {response.status} {response.read()}"
-        if hang_up_after == 0:
-            return "cancelled"
-        chunks = (json.loads(line.removeprefix(b"data: ")) for line in response if line.startswith(b"data: {"))
-        checked, usage = 0, {}
-        for count, chunk in enumerate(chunks, 1):
-            assert "error" not in chunk, f"{label} got {chunk}"
-            for choice in chunk["choices"]:
-                logprobs = choice["logprobs"]["token_logprobs"]
-                # The likeliest token has at least an even share. A NaN arrives as null, or as vLLM's floor of -9999.
-                assert all(value is not None and -20 < value <= 1e-3 for value in logprobs), f"{label} got {logprobs}"
-                checked += len(logprobs)
-            usage = chunk.get("usage") or usage
-            if count == hang_up_after and not usage:
-                return "cancelled"
-    assert checked and usage.get("completion_tokens") == tokens, f"{label} ended after {checked}, with {usage}"
-    return "completed"
-
-
-def ask(port, country):
-    answer = ask_capital(port, country)
-    assert CAPITALS[country] in answer, f"the capital of {country} came out as {answer!r}"
-    return "answered"
-
-
-def client(port, seed, deadline):
-    rng, outcomes = random.Random(seed), Counter()
-    while time.monotonic() < deadline:
-        if (kind := rng.random()) < 0.1:
-            outcomes[ask(port, rng.choice(list(CAPITALS)))] += 1
-        else:
-            hang_up_after = rng.choice([0, 1, 5, 40]) if kind < 0.35 else None
-            outcomes[complete(port, random_prompt(rng), rng.randint(1, LONGEST_ANSWER), hang_up_after)] += 1
-    return outcomes
-
-
-def run_round(server, port, number):
-    deadline = time.monotonic() + SECONDS / ROUNDS
+def run_round(server, number, run_client):
+    deadline, sharing = time.monotonic() + SECONDS / ROUNDS, number % 2 == 1
     with ThreadPoolExecutor(CLIENTS) as pool:
-        clients = [pool.submit(client, port, number * CLIENTS + index, deadline) for index in range(CLIENTS)]
+        clients = [pool.submit(run_client, number * CLIENTS + index, deadline, sharing) for index in range(CLIENTS)]
         try:
             return sum((done.result() for done in as_completed(clients)), Counter())
         except (AssertionError, OSError, HTTPException) as error:
@@ -111,30 +72,50 @@ def run_round(server, port, number):
             raise server.fail(f"failed in round {number} ({error!r})") from error
 
 
-def soak_server(log):
-    arguments = {"max_model_len": 4096, "max_num_batched_tokens": 1024}
+def cache_gib(arguments):
+    from transformers import AutoConfig
+
+    config = AutoConfig.from_pretrained(arguments["model"])
+    element_bytes = 1 if arguments.get("kv_cache_dtype") == "fp8" else 2
+    token_bytes = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * element_bytes
+    return CACHE_TOKENS * token_bytes / 2**30
+
+
+def server_arguments(case, folder, device):
+    arguments = case.write(folder / "model", device)[0] | case.arguments
+    if arguments.pop("skip_tokenizer_init", False):
+        write_tokenizer(resolve_model(arguments["model"]), folder / "model")
+    arguments |= {"served_model_name": SMOLLM2, "max_model_len": 4096, "max_num_batched_tokens": 1024}
     arguments |= {"max_num_seqs": CLIENTS, "worker_extension_cls": f"{Path(__file__).stem}.{SoakProbe.__name__}"}
-    variables = {"VLLM_SERVER_DEV_MODE": "1"} | this_folder_on_the_path()  # for /collective_rpc
-    return serving(VLLM_SERVE, arguments | fixed_cache_arguments(CACHE_GIB), variables, log)
+    return arguments | fixed_cache_arguments(cache_gib(arguments))
 
 
-def test_soak(request, output):
+@pytest.mark.skipif(ENGINE != "vllm", reason="the soak is for vLLM")
+@pytest.mark.parametrize("name", SOAKED)
+def test_soak(request, output, tmp_path, name):
     if not any(Path(__file__).name in argument for argument in request.config.args):
         pytest.skip("takes five minutes: name e2e/test_soak.py to run it")
-    outcomes, memory = Counter(), []
-    with soak_server(output / "soak.log") as (server, port):
+    case, outcomes, memory = CASES[name], Counter(), []
+    arguments = server_arguments(case, tmp_path, "cuda")
+    variables = case.variables | {"VLLM_SERVER_DEV_MODE": "1"} | this_folder_on_the_path()  # for /collective_rpc
+    command = [*VLLM, "serve", arguments.pop("model")]
+    with serving(command, arguments, variables, output / f"soak.{name}.log") as (server, port):
+        [taken] = re.findall(r"fastbackend took: (.*)\. Left to stock", server.log.read_text(errors="replace"))
+        assert [kind for kind in case.takes if kind not in taken] == []
+        run_client = partial(client, port, quiet=quiet_answers(port), knows_capitals=name in KNOWS_CAPITALS)
         launches_at_start = Counter(probe(port, "probe_launches"))
         for number in range(ROUNDS):
-            outcomes += run_round(server, port, number)
+            outcomes += run_round(server, number, run_client)
             # A last small request, so that every round is measured with the same tensors alive.
-            ask(port, "France")
+            complete(port, [100] * 20, 8)
             memory.append(probe(port, "probe_memory"))
-            print(f"round {number}: {dict(outcomes)}, {preemptions(port):.0f} preemptions, MiB {memory[-1]}")
-        launches, preempted = Counter(probe(port, "probe_launches")) - launches_at_start, preemptions(port)
+            print(f"{name}, round {number}: {dict(outcomes)}, {preemptions(port):.0f} preemptions, MiB {memory[-1]}")
+        launches, preempted = Counter(probe(port, "probe_launches")), preemptions(port)
 
-    assert outcomes.keys() == {"completed", "cancelled", "answered"}
+    assert outcomes.keys() >= {"completed", "cancelled", "repeated", *["answered"] * (name in KNOWS_CAPITALS)}
     assert preempted > 0, "the cache never ran out"
-    # Replays of CUDA graphs are not counted, so these are the prefills' attention and the LM head at least.
-    assert launches["paged_attention"] > 0 and launches["gemm"] > 0, f"our kernels did not run: {launches}"
-    for name, allowed in ALLOWED_GROWTH_MIB.items():
-        assert memory[-1][name] - memory[WARM_ROUNDS - 1][name] <= allowed, f"{name} grew: {memory}"
+    # Replays of CUDA graphs are not counted, but long prefills run without them.
+    launches -= launches_at_start
+    assert launches["paged_attention"] > 0 and launches[SOAKED[name]] > 0, f"our kernels did not run: {launches}"
+    for kind, allowed in ALLOWED_GROWTH_MIB.items():
+        assert memory[-1][kind] - memory[WARM_ROUNDS - 1][kind] <= allowed, f"{kind} grew: {memory}"
