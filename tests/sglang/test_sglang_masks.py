@@ -30,7 +30,7 @@ def test_gpt_oss_has_sinks_and_a_window(tmp_path, cpu_environment):
     reference.config.save_pretrained(tmp_path)
     options = dict(experimental=True, disable_hybrid_swa_memory=True, dtype="bfloat16")
     with running(tmp_path, cpu_environment, **options) as engine:
-        assert "took: attention x2" in start_up_line(engine)
+        assert "took: attention x2" in start_up_line(engine) and "RoPE+KV write x2. Left" in start_up_line(engine)
         requests = engine.call("score", texts(40, 3, seed=0), [4, 9], True)
         assert "paged_attention" in engine.call("describe")["launches"]
     assert_matches_transformers(requests, reference, 0.05)

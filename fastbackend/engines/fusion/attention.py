@@ -215,11 +215,12 @@ class _Trial:
         return replace(bare, q_norm=q, k_norm=k, v_norm=v)
 
     def _asks_nothing_more(self, call: Step) -> bool:
-        """Whether the core's other arguments are the engine's own, or their defaults."""
+        """Whether the core's other arguments are the engine's own, the module's known ones, or their defaults."""
         parameters = parameters_of(self.core)
         given = dict(zip(list(parameters)[3:], call.args[3:], strict=False)) | call.kwargs
         defaults = {name: parameter.default for name, parameter in parameters.items()} | dict(self.engine.arguments)
-        return all(value is defaults.get(name) for name, value in given.items())
+        own = self.engine.core_options(self.module)
+        return own.keys() <= given.keys() and all(value is (defaults | own).get(name) for name, value in given.items())
 
     def _behaviour(self, child: nn.Module) -> Callable[..., Any] | None:
         if child in self.projections:

@@ -156,6 +156,10 @@ class Engine(ABC):
         """Whether the core applies this RoPE to q and k itself, when it is given the positions."""
         return False
 
+    def core_options(self, module: nn.Module) -> dict[str, Any]:
+        """What an attention module must hand to its core by keyword, as `attend` then does."""
+        return {}
+
     def norms_objection(self) -> str | None:
         """Why the norms of the residual stream must stay the engine's."""
         return None

@@ -150,6 +150,9 @@ class _Sglang(Engine):
     def rotates_inside(self, core: nn.Module, rope: Rope) -> bool:
         return rope_inside(core, self.dtype) is rope.module
 
+    def core_options(self, module: nn.Module) -> dict[str, Any]:
+        return {"sinks": module.sinks} if type(module).__name__ == "GptOssAttention" else {}
+
     def attend(
         self, attention: Attention, qkv: Tensor, positions: Tensor, table: Tensor, arguments: dict[str, Any]
     ) -> Tensor:
@@ -158,7 +161,8 @@ class _Sglang(Engine):
         # A prefill graph captures the write: its padding rows go to slot 0. It breaks only at `core`.
         cache = *self._backend.caches(core), self._backend.slots(batch)
         attention.write(q, k, v, positions, table, *cache, **self._backend.cache_scales[core])
-        return core(q.flatten(1), None, None, batch, save_kv_cache=False)  # type: ignore[no-any-return]
+        options = self.core_options(attention.module)
+        return core(q.flatten(1), None, None, batch, save_kv_cache=False, **options)  # type: ignore[no-any-return]
 
     def readers(self, layer: Any) -> dict[nn.Module, nn.Module]:
         known = getattr(layer.forward, "__module__", "") + "." + getattr(layer.forward, "__qualname__", "")
