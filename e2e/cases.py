@@ -10,7 +10,13 @@ import scenarios
 import torch
 from checkpoints import write_checkpoint
 from environment import ENGINE, SMOLLM2
-from experts_checkpoints import write_gpt_oss_in_mxfp4, write_mixture, write_quantized_mixture
+from experts_checkpoints import (
+    write_deepseek_for_sglang,
+    write_gpt_oss_in_mxfp4,
+    write_llama_4_for_sglang,
+    write_mixture,
+    write_quantized_mixture,
+)
 from feature_checkpoints import DRAFT_TOKENS, write_draft_model, write_eagle3, write_twice, write_vision_language
 from four_bit_checkpoints import write_four_bit, write_four_bit_with_adapter
 from fp8_checkpoints import write_fp8
@@ -237,6 +243,18 @@ _IN_SGLANG = (
     *("packed", "packed-reload"),
 )
 CASES = _CASES if ENGINE == "vllm" else {name: _CASES[name] for name in _IN_SGLANG}
+if ENGINE == "sglang":
+    CASES |= {name: _CASES[name] for name in ("moe-qwen3", "moe-gpt-oss", "moe-mixtral", "moe-awq")}
+    CASES |= {name: _CASES[name] for name in ("moe-fp8-blocks", "moe-fp8-channels", "moe-packed-reload")}
+    # In graphs, these three run their shared expert on another stream than the routed ones.
+    CASES["moe-qwen2"] = _moe("qwen2", fused=("RoPE+KV write", "gate/up+SiLU x2"), all_ours=False)
+    CASES["moe-llama4"] = _CASES["moe-llama4"]._replace(write=write_llama_4_for_sglang)
+    CASES["moe-deepseek"] = _moe(
+        write_deepseek_for_sglang,
+        variables={"FASTBACKEND_DISABLE": "attention"},  # which is latent
+        takes=("linear", "experts x2", "routing x2"),
+        all_ours=False,
+    )
 
 
 def present(*names):

@@ -2,7 +2,7 @@
 
 import torch
 from checkpoints import WINDOW, random_model
-from moe_models import quantize_gpt_oss, quantize_mixture
+from moe_models import quantize_gpt_oss, quantize_mixture, wrap_llama_4
 
 _COMMON = {"vocab_size": 8192, "num_hidden_layers": 2, "hidden_size": 1024, "max_position_embeddings": 8192}
 _COMMON |= {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 128}
@@ -16,6 +16,8 @@ MIXTURES = {
     "qwen3.5": _NARROW
     | {"model_type": "qwen3_5_moe_text", "num_experts": 32, "shared_expert_intermediate_size": 512}
     | {"layer_types": ["full_attention"] * 2, "head_dim": 256},
+    # Qwen3.5's block of experts, without its hybrid cache.
+    "qwen2": _NARROW | {"model_type": "qwen2_moe", "num_experts": 32, "shared_expert_intermediate_size": 512},
     "mixtral": _COMMON | {"model_type": "mixtral", "intermediate_size": 2048, "num_local_experts": 8},
     "llama4": _COMMON
     | {"model_type": "llama4_text", "intermediate_size": 1024, "num_local_experts": 8, "no_rope_layers": [0, 0]},
@@ -31,8 +33,8 @@ MIXTURES = {
 
 
 @torch.no_grad()
-def _random_mixture(name, device, seed):
-    model = random_model(MIXTURES[name], device, seed)
+def _random_mixture(name, device, seed, **changes):
+    model = random_model(MIXTURES[name] | changes, device, seed)
     # These two store a matrix with its inputs first.
     inputs = 1 if name in ("llama4", "gpt-oss") else 2
     for path, tensor in model.state_dict().items():
@@ -63,3 +65,19 @@ def write_gpt_oss_in_mxfp4(folder, device, seed=0):
     quantize_gpt_oss(folder, model.float())
     model.save_pretrained(exact := folder.with_name(f"{folder.name}-exact"))
     return {"model": str(folder), "skip_tokenizer_init": True}, exact
+
+
+def write_llama_4_for_sglang(folder, device):
+    """SGLang's first three layers have RoPE, whatever the config says."""
+    model = _random_mixture("llama4", device, 0, no_rope_layers=[1, 1], use_qk_norm=False)
+    model.save_pretrained(exact := folder.with_name(f"{folder.name}-exact"))
+    model.save_pretrained(folder)
+    wrap_llama_4(folder)
+    return {"model": str(folder), "skip_tokenizer_init": True, "enable_multimodal": False}, exact
+
+
+def write_deepseek_for_sglang(folder, device):
+    """With YaRN and `moe_layer_freq`, as the released models have."""
+    yarn = _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}
+    _random_mixture("deepseek", device, 0, rope_parameters=yarn, moe_layer_freq=1).save_pretrained(folder)
+    return {"model": str(folder), "skip_tokenizer_init": True}, folder

@@ -21,7 +21,8 @@ def test_runs_on_our_kernels(engines, case):
         kernels = engines.outcome(case, OURS, scenario).kernels
         if CASES[case].all_ours:
             assert_runs_on_our_kernels(kernels)
-        assert ours(kernels, "attention_kernel") and ours(kernels, "gemm_kernel")
+        attends = CASES[case].variables.get("FASTBACKEND_DISABLE") != "attention"
+        assert bool(ours(kernels, "attention_kernel")) == attends and ours(kernels, "gemm_kernel")
         assert not CASES[case].weights or ours(kernels, CASES[case].weights)
 
 

@@ -105,6 +105,15 @@ def quantize_gpt_oss(folder, reference):
     (folder / "config.json").write_text(json.dumps(settings))
 
 
+def wrap_llama_4(folder):
+    """SGLang loads Llama 4's experts only as part of the model that may have a vision tower."""
+    whole = {"model_type": "llama4", "architectures": ["Llama4ForConditionalGeneration"]}
+    text = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(whole | {"dtype": text["dtype"], "text_config": text}))
+    tensors = {f"language_model.{name}": tensor for name, tensor in load_file(folder / "model.safetensors").items()}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
 def assert_most_rows_close(logits, wanted, error):
     """`error` is a root mean square, as a share of the logits' spread.
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from four_bit_formats import MXFP4, awq, gptq, w4a16
 from fp8_formats import BY_CHANNEL, FORMATS, SIZES, compressed
-from moe_models import FAMILIES, quantize_gpt_oss, quantize_mixture, save_mixture
+from moe_models import FAMILIES, quantize_gpt_oss, quantize_mixture, save_mixture, wrap_llama_4
 from safetensors.torch import load_file, save_file
 from sglang_engine import NO_GRAPHS, running, start_up_line, texts
 
@@ -125,12 +125,9 @@ def test_families_and_options_match_transformers(folder, start, family, options,
 
 
 def test_llama_4_weighs_the_input(folder, start):
-    reference = save_mixture(folder, "llama4_text", use_qk_norm=False)  # which SGLang has only in bf16
-    # SGLang loads its experts only as part of the model with a vision tower.
-    whole = {"model_type": "llama4", "architectures": ["Llama4ForConditionalGeneration"]}
-    edit_config(folder, lambda config: whole | {"text_config": config})
-    tensors = {f"language_model.{name}": tensor for name, tensor in load_file(folder / "model.safetensors").items()}
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    # SGLang gives these layers RoPE whatever the config says, and on the CPU has this norm only in bf16.
+    reference = save_mixture(folder, "llama4_text", no_rope_layers=[1, 1], use_qk_norm=False)
+    wrap_llama_4(folder)
     with start(enable_multimodal=False, **STOCK_ATTENTION) as engine:
         assert "experts x2, routing x2, add+RMSNorm x5, gate/up+SiLU x2." in start_up_line(engine)
         assert_matches(engine, reference)
