@@ -6,6 +6,8 @@ import shutil
 import four_bit_formats
 import fp8_formats
 import torch
+from four_bit_formats import awq, gptq, w4a16
+from fp8_formats import BY_CHANNEL, FORMATS, SIZES, compressed
 from random_model import save_random_model
 from safetensors.torch import load_file, save_file
 from torch import nn
@@ -34,6 +36,18 @@ FAMILIES = {
         moe_intermediate_size=64, n_shared_experts=1, first_k_dense_replace=0,
     ),
 }  # fmt: skip
+# With every expert chosen, coarse rounding cannot change the choice.
+WIDE = SIZES | dict(moe_intermediate_size=128, num_experts=3, num_experts_per_tok=3)
+_TENSOR = {"strategy": "tensor"}
+IN_BOTH_ENGINES = {
+    "FP8 blocks": FORMATS["fp8 blocks"],
+    "FP8 channels": (compressed(BY_CHANNEL, {"strategy": "token", "dynamic": True}), "weight_scale", (1, -1), False),
+    "FP8 static": (compressed(_TENSOR, _TENSOR | {"dynamic": False}), "weight_scale", (-1, -1), True),
+    "FP8 ModelOpt": ({"quant_method": "modelopt", "quant_algo": "FP8"}, "weight_scale", (-1, -1), True),
+    "INT4 AWQ": awq(64),
+    "INT4 GPTQ": gptq(32),
+    "INT4 W4A16": w4a16(128),
+}
 _ROUTERS = [f"model.layers.{layer}.mlp.gate" for layer in range(2)]
 _E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 

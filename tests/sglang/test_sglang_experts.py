@@ -5,9 +5,9 @@ from importlib.metadata import version
 
 import pytest
 import torch
-from four_bit_formats import MXFP4, awq, gptq, w4a16
-from fp8_formats import BY_CHANNEL, FORMATS, SIZES, compressed
-from moe_models import FAMILIES, quantize_gpt_oss, quantize_mixture, save_mixture, wrap_llama_4
+from four_bit_formats import MXFP4
+from fp8_formats import FORMATS
+from moe_models import FAMILIES, IN_BOTH_ENGINES, WIDE, quantize_gpt_oss, quantize_mixture, save_mixture, wrap_llama_4
 from safetensors.torch import load_file, save_file
 from sglang_engine import NO_GRAPHS, running, start_up_line, texts
 
@@ -15,21 +15,9 @@ from fastbackend.compare.trace import graph_replays
 
 # Root mean square errors, as shares of the logits' spread.
 ERRORS = {"float16": 0.01, "bfloat16": 0.05, "e4m3": 0.15, "e4m3 weights too": 0.25}
-# With every expert chosen, coarse rounding cannot change the choice.
-WIDE = SIZES | dict(moe_intermediate_size=128, num_experts=3, num_experts_per_tok=3)
 FUSED = "add+RMSNorm x5, RoPE+KV write x2"
 STOCK_ATTENTION = dict(disable="attention", disable_hybrid_swa_memory=True)
 OLD = version("sglang").startswith("0.")
-TENSOR = {"strategy": "tensor"}
-QUANTIZED = {
-    "FP8 blocks": FORMATS["fp8 blocks"],
-    "FP8 channels": (compressed(BY_CHANNEL, {"strategy": "token", "dynamic": True}), "weight_scale", (1, -1), False),
-    "FP8 static": (compressed(TENSOR, TENSOR | {"dynamic": False}), "weight_scale", (-1, -1), True),
-    "FP8 ModelOpt": ({"quant_method": "modelopt", "quant_algo": "FP8"}, "weight_scale", (-1, -1), True),
-    "INT4 AWQ": awq(64),
-    "INT4 GPTQ": gptq(32),
-    "INT4 W4A16": w4a16(128),
-}
 
 
 def shared_out(*cases):
@@ -168,12 +156,12 @@ def test_gpt_oss_in_mxfp4_on_two_unequal_ranks(folder, start):
         assert_matches(engine, reference, "bfloat16")
 
 
-@pytest.mark.parametrize("name", shared_out(*QUANTIZED, "FP8 at load"))
+@pytest.mark.parametrize("name", shared_out(*IN_BOTH_ENGINES, "FP8 at load"))
 def test_each_format_matches_transformers(folder, start, name):
     reference, kind = save_mixture(folder, "qwen3_moe", **WIDE), name.split()[0]
     options, precision = dict(quantization="fp8"), "e4m3 weights too"
-    if name in QUANTIZED:
-        reference = quantize_mixture(folder, QUANTIZED[name])
+    if name in IN_BOTH_ENGINES:
+        reference = quantize_mixture(folder, IN_BOTH_ENGINES[name])
         options, precision = {}, "e4m3" if kind == "FP8" else "float16"
     with start(**options) as engine:
         assert f"{kind} experts x2, routing x2" in start_up_line(engine)

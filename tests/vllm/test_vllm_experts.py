@@ -6,9 +6,9 @@ from importlib import import_module
 
 import pytest
 import torch
-from four_bit_formats import MXFP4, awq, gptq, w4a16
-from fp8_formats import BY_CHANNEL, FORMATS, SIZES, compressed
-from moe_models import assert_most_rows_close, quantize_gpt_oss, quantize_mixture, save_mixture
+from four_bit_formats import MXFP4, w4a16
+from fp8_formats import FORMATS, SIZES
+from moe_models import IN_BOTH_ENGINES, WIDE, assert_most_rows_close, quantize_gpt_oss, quantize_mixture, save_mixture
 from test_vllm_compile import inductor_cache, start_compiled  # noqa: F401
 from test_vllm_four_bit import reload_weights
 from test_vllm_fp8 import stock_kernels_of_a_hopper  # noqa: F401
@@ -21,18 +21,8 @@ from fastbackend.doctor.vllm_stand_ins import experts_anywhere, marlin_anywhere
 
 # Root mean square errors, as shares of the logits' spread.
 ERRORS = {"float16": 0.005, "bfloat16": 0.05, "e4m3": 0.15}
-# With every expert chosen, coarse rounding cannot change the choice.
-WIDE = SIZES | dict(moe_intermediate_size=128, num_experts=3, num_experts_per_tok=3)
-TENSOR = {"strategy": "tensor"}
-QUANTIZED = {
-    "FP8 blocks": FORMATS["fp8 blocks"],
+QUANTIZED = IN_BOTH_ENGINES | {
     "FP8 tensors": FORMATS["fp8 tensors"],
-    "FP8 channels": (compressed(BY_CHANNEL, {"strategy": "token", "dynamic": True}), "weight_scale", (1, -1), False),
-    "FP8 static": (compressed(TENSOR, TENSOR | {"dynamic": False}), "weight_scale", (-1, -1), True),
-    "FP8 ModelOpt": ({"quant_method": "modelopt", "quant_algo": "FP8"}, "weight_scale", (-1, -1), True),
-    "INT4 AWQ": awq(64),
-    "INT4 GPTQ": gptq(32),
-    "INT4 W4A16": w4a16(128),
     "INT4 W4A16 with zero points": w4a16(64, symmetric=False),
     "FP4 MXFP4": MXFP4,
 }
