@@ -34,15 +34,17 @@ class SchedulerProbe(Probe):
 
 
 def run_scheduler(*arguments: Any, **options: Any) -> None:
-    probe, stock_process = SchedulerProbe(), Scheduler.process_batch_result
+    probe, stock_process, stock_handle = SchedulerProbe(), Scheduler.process_batch_result, Scheduler.handle_rpc_request
 
     def process_batch_result(scheduler: Any, batch: Any, result: Any) -> Any:
         outcome = stock_process(scheduler, batch, result)
         probe.steps.append((time.monotonic(), [(request.rid, len(request.output_ids)) for request in batch.reqs]))
         return outcome
 
-    # The driver is the only caller. SGLang's own handler returns no result.
+    # SGLang's own handler returns no result.
     def handle_rpc_request(scheduler: Any, request: Any) -> Any:
+        if not hasattr(probe, request.method):
+            return stock_handle(scheduler, request)
         probe.scheduler, probe.rank = scheduler, get_parallel().tp_rank
         result = getattr(probe, request.method)(*request.parameters["arguments"])
         if probe.rank == 0:

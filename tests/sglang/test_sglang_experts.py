@@ -142,6 +142,8 @@ def test_gpt_oss_on_two_ranks_with_new_weights(tmp_path, folder, start):
     other = save_gpt_oss(tmp_path / "other", seed=1, intermediate_size=128 if OLD else 96)
     with start(tp_size=2, dtype="bfloat16", **STOCK_ATTENTION) as engine:
         assert "experts x2, routing x2" in start_up_line(engine)
+        assert "FASTBACKEND_DISABLE=experts" in engine.call("saving_error", str(tmp_path / "state"))
+        assert OLD or "a direct update would bypass" in engine.call("direct_update_error")
         assert engine.call("update_weights", str(tmp_path / "other"))[0]
         assert_matches(engine, other, "bfloat16")
 

@@ -42,6 +42,7 @@ def test_checkpoint_matches_transformers(checkpoint, cpu_environment, name):
         assert start_up_line(engine) == ALL_TAKEN.format("FP4" if "FP4" in name else "INT4")
         assert_matches_transformers(engine.call("score", texts(70, 7, seed=0), [4, 6], True), reference)
         assert engine.call("describe")["launches"]["packed_gemm"]
+        assert "FASTBACKEND_DISABLE=linear" in engine.call("saving_error", str(folder / "state"))
 
 
 @pytest.fixture

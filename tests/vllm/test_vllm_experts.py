@@ -178,6 +178,11 @@ def test_a_reload_keeps_the_addresses(tmp_path, monkeypatch, log_lines, calls, n
     before = addresses()
     reload_weights(worker, tmp_path / "second")
     assert addresses() == before
+    if name == "packed":
+        assert "save_sharded_state" not in vars(worker)
+    else:
+        with pytest.raises(ValueError, match=r"start with FASTBACKEND_DISABLE=experts"):
+            worker.save_sharded_state(str(tmp_path))
     assert_matches(worker, reference, calls, precision)
 
 

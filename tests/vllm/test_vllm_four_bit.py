@@ -101,6 +101,16 @@ def test_other_architectures_in_bf16(checkpoint, log_lines, model_type, name):
     assert_matches_transformers(worker, checkpoint.reference)
 
 
+@pytest.mark.parametrize("method", ["save_sharded_state", "save_tensorized_model"])
+def test_saving_the_engines_state_is_refused(checkpoint, tmp_path, method):
+    from vllm.v1.worker.gpu_worker import Worker as GpuWorker
+
+    worker = start(quantized(checkpoint, awq(128)))
+    assert hasattr(GpuWorker, method)
+    with pytest.raises(ValueError, match=r"could not be loaded: to save one, start with FASTBACKEND_DISABLE=linear$"):
+        getattr(worker, method)(str(tmp_path))
+
+
 def test_awq_that_marlin_could_run(checkpoint, log_lines, monkeypatch):
     """On a GPU, vLLM gives such a layer another method."""
     monkeypatch.setattr(auto_awq, "AutoAWQLinearMethod", auto_awq.AutoAWQMarlinLinearMethod)

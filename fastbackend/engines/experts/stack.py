@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from fastbackend import PackedWeight, pack_fp4, pack_int4
 from fastbackend.engines.experts.formats import Format
 from fastbackend.engines.held import move_into
+from fastbackend.engines.saving import note_rearranged
 from fastbackend.engines.support import int4_linear_objection
 
 _BLOCK, _MX_GROUP = 128, 32
@@ -84,6 +85,7 @@ class Stack:
         if self.stored.read_codes:
             self._hold_packed(self._pack())
         elif self.interleaved:
+            note_rearranged(self.layer, "experts")
             for expert in range(self.count):
                 matrix = self.given(self.stored.weight).data[expert]
                 matrix.copy_(torch.cat((matrix[::2], matrix[1::2])))
@@ -145,6 +147,7 @@ class Stack:
 
     def _hold(self, part: str, values: Tensor) -> None:
         """As a parameter, which the engines put to sleep. A reload keeps its address, which graphs hold."""
+        note_rearranged(self.layer, "experts")
         if (held := self._held(part)) is None:
             setattr(self.layer, f"ready_{self.name}_{part}", nn.Parameter(values.clone(), requires_grad=False))
         else:

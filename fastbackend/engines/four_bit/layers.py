@@ -17,6 +17,7 @@ from fastbackend.engines.four_bit.formats import Format
 from fastbackend.engines.held import hold, packed_weight
 from fastbackend.engines.hooks import replaced
 from fastbackend.engines.report import Report
+from fastbackend.engines.saving import note_rearranged
 from fastbackend.engines.support import dtype_objection, int4_linear_objection
 
 # The others may bring tensors that stock code has repacked already.
@@ -52,6 +53,7 @@ class FourBitMethod:
         # Cut from a larger block of the scratch memory, the weight would keep all of that from the KV cache.
         torch.cuda.empty_cache()
         hold(layer, PackedWeight(packed.data.clone(), packed.extra.clone(), packed.layout))
+        note_rearranged(layer, "linear")
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         return linear(x.contiguous(), packed_weight(layer), bias, constant_weight=True, after_gemm=self.after_gemm)

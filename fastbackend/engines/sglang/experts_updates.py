@@ -15,8 +15,10 @@ from torch.overrides import handle_torch_function
 from fastbackend.engines.experts import Experts
 from fastbackend.engines.packing.stand_in import is_stand_in
 from fastbackend.engines.parts import DISABLE
+from fastbackend.engines.saving import note_rearranged
 
 _NO_UPDATES = f"fastbackend has repacked the 4-bit experts, which cannot be updated: restart, or set {DISABLE}=experts"
+_NO_DIRECT_UPDATES = f"a direct update would bypass fastbackend's experts: use no load_format, or set {DISABLE}=experts"
 # A checkpoint's names are sorted, which mixes the writes to a layer's two stacks.
 _OPEN_STACKS = 2
 
@@ -37,6 +39,8 @@ def part_gate_from_up(layer: Any) -> None:
         parted[:, :, :, : halves.shape[3]] = halves
         return stock(parameter, parted.flatten(1, 3), *args, **kwargs)
 
+    note_rearranged(layer, "experts")
+    layer._direct_weight_update_error = _NO_DIRECT_UPDATES
     for parameter in layer.w13_weight, layer.w13_weight_bias:
         _wrap_loader(parameter, load)
 
@@ -50,6 +54,8 @@ def follow_scales(layer: Any, described: Experts) -> None:
         return result
 
     _wrap_loader(layer.w13_weight_scale, load)
+    if layer.w13_weight_scale.shape[1:] == (2,):
+        layer._direct_weight_update_error = _NO_DIRECT_UPDATES
 
 
 def refuse_updates(layer: Any) -> None:

@@ -10,6 +10,7 @@ from weakref import WeakSet
 
 from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
 
+from fastbackend.engines import saving
 from fastbackend.engines.hooks import guarded
 from fastbackend.engines.parts import packs_weights
 from fastbackend.engines.report import Report
@@ -111,6 +112,8 @@ def take_model(runner: Any, backend: Any, objections: dict[str, str | None], rep
             from fastbackend.engines.sglang.packing import note
 
             note(runner, _capability(runner), report)
+    if refuse := saving.refusal(modules):
+        runner.model.register_state_dict_pre_hook(refuse)  # Each of SGLang's ways to save begins with that.
     report.count_unserved(modules, UNSERVED_LAYERS)
     if _is_first_rank():
         logger.info("%s", report)

@@ -16,6 +16,7 @@ from vllm.config import VllmConfig
 from vllm.platforms import current_platform
 
 from fastbackend import set_batch_invariant
+from fastbackend.engines import saving
 from fastbackend.engines.digest import source_digest
 from fastbackend.engines.hooks import guarded, hook_objection, objection_of
 from fastbackend.engines.parts import DISABLE, PARTS, disabled_parts, packs_weights
@@ -96,6 +97,8 @@ def _load_model(
             from fastbackend.engines.vllm.packing import note
 
             note(everything, config, report)
+    if refuse := saving.refusal(models[0].modules()):
+        worker.save_sharded_state = worker.save_tensorized_model = refuse
     report.count_unserved(modules, _unserved_classes(everything))
     if worker.rank == 0:
         logger.info("%s", report)

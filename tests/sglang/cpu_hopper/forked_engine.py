@@ -13,6 +13,20 @@ load_plugins()
 import sglang.srt.models.registry  # noqa: E402, F401  (after the plugin, which stands in for a module that they need)
 
 
+class Driver(SglangDriver):
+    def saving_error(self, folder):
+        try:
+            self._engine.collective_rpc("save_sharded_model", path=folder, pattern=None, max_size=None)
+        except (AssertionError, RuntimeError) as error:  # By release.
+            return str(error)
+
+    def direct_update_error(self):
+        self._engine.begin_weight_update()
+        _, message = self._engine.update_weights_from_tensor([], load_format="direct")
+        self._engine.end_weight_update()
+        return message
+
+
 def run(connection, variables, log):
     os.setsid()
     with open(log, "w") as file:
@@ -21,4 +35,4 @@ def run(connection, variables, log):
     os.environ.update(variables)
     cpu_hopper.fork_children()
     sys.argv[1:] = [str(connection.fileno())]
-    serve(SglangDriver)
+    serve(Driver)
