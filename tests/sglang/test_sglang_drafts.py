@@ -44,7 +44,8 @@ def test_a_model_that_drafts_for_itself_has_every_draft_accepted(checkpoint, cpu
         # Two steps of the draft model, the target, and the draft model's extend. A round gives four tokens.
         calls = decode(engine, reference)
         assert calls and calls == [4, 2, 2] * (len(calls) // 3)
-        assert engine.call("acceptance_lengths", PROMPTS, [13] * 4) == [13 / 3] * 4  # The prefill gives one.
+        for count in 4, 2:  # Without a graph, and in one with padding. The prefill gives one token.
+            assert engine.call("acceptance_lengths", PROMPTS[:count], [9] * count) == [9 / 2] * count
         assert engine.log.read_text().count("fastbackend took: attention x2, linear x8") == 2
 
 
@@ -54,8 +55,10 @@ def test_eagle_trees(checkpoint, cpu_environment):
     with running(folder, cpu_environment, **GRAPHS, **drafting("EAGLE", drafter, 4, 3, 8)) as engine:
         calls = decode(engine, reference)
         assert "fastbackend took: attention x1, linear x4, add+RMSNorm x1, RoPE+KV write x1" in engine.log.read_text()
-    rounds = len(calls) // 3
-    assert calls == [3, 2, 1] * rounds and 2 < rounds < 0.6 * max(NEW_TOKENS)
+        lengths = engine.call("acceptance_lengths", PROMPTS[1:], [21] * 3)
+    assert calls and calls == [3, 2, 1] * (len(calls) // 3)
+    # A round's first draft needs none of the draft model's steps, so with wrong steps it would give up to two tokens.
+    assert sum(lengths) / 3 > 2.3
 
 
 def test_ngram_trees_with_a_window(checkpoint, cpu_environment):

@@ -55,6 +55,9 @@ def allow_drafts():
             stack.enter_context(patch.object(worker, "target_worker", OnCuda(worker.target_worker)))
             stack.enter_context(patch.object(eagle_worker_v2, "get_available_gpu_memory", lambda *_: 80.0))
             stack.enter_context(patch.object(eagle_worker_v2, "_is_cuda", True))
+            # On CUDA a Triton kernel picks a chain's tokens, and a graph here would not record it.
+            draft = patch.object(eagle_worker_v2, "_is_cuda", False)(worker.draft_forward)
+            stack.enter_context(patch.object(worker, "draft_forward", draft))
             stock_capture(worker)
 
     eagle_worker_v2.EagleDraftWorker._capture_cuda_graphs = capture_as_on_cuda
