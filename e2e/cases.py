@@ -7,6 +7,7 @@ from typing import NamedTuple
 import four_bit_formats as four_bits
 import fp8_formats
 import scenarios
+import sglang_checkpoints as sglang
 import torch
 from checkpoints import write_checkpoint
 from environment import ENGINE, SMOLLM2
@@ -242,8 +243,22 @@ _IN_SGLANG = (
     *("llama", "qwen2.5", "qwen3", "gemma2", "gemma3"),
     *("packed", "packed-reload"),
 )
+# With drafts, the LM head is stock's.
+_DRAFTED = {"scenarios": (scenarios.drafts_on_shared_prefixes,), "all_ours": False}
+_SGLANG_ATTENTION = {
+    "eagle-tree": Case(partial(sglang.write_eagle, 4, 8), **_DRAFTED),
+    "eagle-chain": Case(partial(sglang.write_eagle, 1, 4), **_DRAFTED),
+    "standalone": Case(sglang.write_own_drafter, **_DRAFTED),
+    "llama4": Case(sglang.write_llama_4, takes=("attention x4", "linear")),
+    "bert": _CASES["bert"]._replace(write=sglang.write_bert),
+    "gemma3-fp8-cache": _CASES["gemma3-fp8-cache"]._replace(arguments={"kv_cache_dtype": "fp8_e4m3"}),
+    "gemma3-images": _CASES["gemma3-images"]._replace(write=sglang.write_gemma3_with_images),
+    "vision-tower": _CASES["vision-tower"]._replace(write=sglang.write_qwen3_with_images),
+}
 CASES = _CASES if ENGINE == "vllm" else {name: _CASES[name] for name in _IN_SGLANG}
 if ENGINE == "sglang":
+    for name, case in _SGLANG_ATTENTION.items():
+        CASES[name] = case._replace(variables={"FASTBACKEND_EXPERIMENTAL": "1"})
     CASES |= {name: _CASES[name] for name in ("moe-qwen3", "moe-gpt-oss", "moe-mixtral", "moe-awq")}
     CASES |= {name: _CASES[name] for name in ("moe-fp8-blocks", "moe-fp8-channels", "moe-packed-reload")}
     # In graphs, these three run their shared expert on another stream than the routed ones.

@@ -1,6 +1,7 @@
 """Measures an engine against Transformers in fp32, and Transformers' own rounding against the same."""
 
 import torch
+from environment import ENGINE
 from in_engine import picture
 
 
@@ -70,7 +71,8 @@ def position_errors(model, requests, rounded=None):
 
 @torch.inference_mode()
 def embeddings(model, prompts):
-    """The final state of a decoder's last token, or the mean of an encoder's, at unit length."""
+    """The final state of a decoder's last token, or the mean of an encoder's (in SGLang, its first), at unit length."""
     states = (model.base_model(torch.tensor([prompt], device=model.device)).last_hidden_state[0] for prompt in prompts)
-    pooled = [rows.float().mean(0) if model.base_model is model else rows[-1].float() for rows in states]
+    counted = slice(-1, None) if model.base_model is not model else slice(1 if ENGINE == "sglang" else None)
+    pooled = [rows[counted].float().mean(0) for rows in states]
     return torch.nn.functional.normalize(torch.stack(pooled)).cpu()

@@ -1,4 +1,4 @@
-"""Functions that a scenario has the driver run in vLLM's process."""
+"""Functions that a scenario has the driver run in the engine's process."""
 
 import random
 
@@ -58,3 +58,21 @@ def score_with_image(driver, before, afters, new_tokens):
         image = [config.vision_start_token_id, config.image_token_id, config.vision_end_token_id]
     prompts = [before + image + after for after in afters]
     return driver.score(prompts, [new_tokens] * len(prompts), True, image=picture())
+
+
+def score_with_processed_image(driver, before, afters, new_tokens):
+    """This one is for SGLang, which would tokenize a prompt anew if it had to process the image."""
+    from transformers import AutoProcessor
+
+    processor = AutoProcessor.from_pretrained(driver.model)
+    qwen = f"<|vision_start|>{processor.image_token}<|vision_end|>"
+    image = processor(text=[getattr(processor, "boi_token", qwen)], images=[picture()], return_tensors="pt")
+    pixels = {name: image[name] for name in ("pixel_values", "image_grid_thw") if name in image}
+    prompts = [before + image["input_ids"][0].tolist() + after for after in afters]
+    images = [[pixels | {"format": "processor_output"}] for _ in prompts]
+    requests = driver.score(prompts, [new_tokens] * len(prompts), True, image_data=images)
+    placeholder = image["input_ids"].mode().values.item()
+    for request in requests:  # In place of an image's token, SGLang scores token 0.
+        for at in [at for at in request.logprobs if request.tokens[at] == placeholder]:
+            del request.logprobs[at]
+    return requests

@@ -48,7 +48,7 @@ COMMON_ARGUMENTS = {"vllm": _VLLM_ARGUMENTS, "sglang": _SGLANG_ARGUMENTS}[ENGINE
 class Outcome(NamedTuple):
     requests: list[Scored]
     kernels: list[Kernel]
-    acceptance: float | None = None  # the share of drafted tokens
+    acceptance: float | list[float] | None = None  # vLLM's share of drafted tokens, or SGLang's length by request
 
 
 def _passages(text, lengths):
@@ -119,6 +119,17 @@ def drafted_decode(engine, text):
     return outcome._replace(acceptance=engine.call("apply", in_engine.acceptance))
 
 
+def drafts_on_shared_prefixes(engine, text):
+    """More requests than run at once, most on one cached prefix. They end one by one, so graphs get padding."""
+    prefix = text[700 : 700 + SHARED_PREFIX]
+    engine.call("score", [prefix], [1], False)
+    prompts = [prefix + text[4000 + 40 * index :][: 1 + 7 * index % 90] for index in range(20)]
+    prompts += _passages(text[5500:], [600, 130, 40, 5])
+    new_tokens = [60 + 3 * index for index in range(len(prompts))]
+    outcome = _score_decode_steps(engine, prompts, new_tokens)
+    return outcome._replace(acceptance=engine.call("acceptance_lengths", prompts, new_tokens))
+
+
 def after_reloading(engine, text):
     """The engine serves other weights first, then drops them in its sleep and is given the reference's."""
     engine.call("score", [text[:100]], [8], False)
@@ -151,14 +162,16 @@ def from_offloaded_cache(engine, text):
 def embed(engine, text):
     """`requests` are pairs of a prompt and its vector. The first takes two steps."""
     prompts = _passages(text, [STEP_TOKENS + 203, 513, 150, 65, 17, 3, *range(20, 60, 2)])
-    vectors, kernels = engine.call("trace", "apply", in_engine.embed, prompts)
+    method = ("apply", in_engine.embed) if ENGINE == "vllm" else ("embed",)
+    vectors, kernels = engine.call("trace", *method, prompts)
     return Outcome(list(zip(prompts, vectors, strict=True)), kernels)
 
 
 def with_an_image(engine, text):
     """An image's tokens have three different positions each, and shift those of the text after them."""
     before, *afters = _passages(text, [30, 300, 40])
-    return Outcome(*engine.call("trace", "apply", in_engine.score_with_image, before, afters, 40))
+    score = in_engine.score_with_image if ENGINE == "vllm" else in_engine.score_with_processed_image
+    return Outcome(*engine.call("trace", "apply", score, before, afters, 40))
 
 
 PLAIN_SCENARIOS = prefill, chunked_prefill, prefix_cache_hit, decode

@@ -4,6 +4,7 @@ import pytest
 import torch
 from cases import CASES, present
 from checkpoints import CONFIGS, WINDOW
+from environment import ENGINE
 from experts_checkpoints import MIXTURES
 from fp32_reference import embeddings, position_errors
 from kernel_names import ours
@@ -28,7 +29,9 @@ SCORED = [(name, scenario) for name, case in CASES.items() for scenario in case.
 _WITH_STOCK = ("smollm2", "ngram", "invariant", "lora", "fp8-online", "fp8-tensors", "fp8-static", "fp8-channels")
 _WITH_STOCK += ("fp8-blocks", "w4a16", *CONFIGS)
 _WITH_STOCK += (*(f"moe-{family}" for family in MIXTURES), "moe-fp8-blocks", "moe-fp8-channels")
-_WITH_STOCK += ("gemma3-images", "gemma3-text-only", "vision-tower", "gemma3-fp8-cache", "qwen3.5-fp8-cache")
+_WITH_STOCK += ("gemma3-text-only", "vision-tower", "gemma3-fp8-cache", "qwen3.5-fp8-cache")
+# SGLang's default backend treats images as causal.
+_WITH_STOCK += ("gemma3-images",) if ENGINE == "vllm" else ("eagle-tree", "eagle-chain", "standalone")
 
 
 def assert_within(factor, mine, theirs, whose, sound, experts=False):

@@ -7,7 +7,7 @@ import pytest
 from cases import CASES
 from environment import ENGINE
 from kernel_names import assert_runs_on_our_kernels, cublas, flash_attention, ours
-from scenarios import decode
+from scenarios import decode, drafts_on_shared_prefixes
 
 from fastbackend.compare.engine import OURS, STOCK
 from fastbackend.compare.trace import graph_replays
@@ -28,7 +28,8 @@ def test_runs_on_our_kernels(engines, case):
 
 @pytest.mark.parametrize("case", CASES)
 def test_start_up_line(engines, case):
-    [(taken, left)] = re.findall(r"fastbackend took: (.*)\. Left to stock: (.*)\.", engines.log(case))
+    (taken, left), *others = re.findall(r"fastbackend took: (.*)\. Left to stock: (.*)\.", engines.log(case))
+    assert len(others) == (drafts_on_shared_prefixes in CASES[case].scenarios)  # SGLang's draft model has its own.
     print(f"{case} took: {taken}. Left: {left}")
     assert [kind for kind in CASES[case].takes if kind not in taken] == []
     assert [kind for kind in CASES[case].leaves if kind not in left] == []
