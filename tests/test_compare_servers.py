@@ -11,7 +11,7 @@ from fastbackend.cli import compare, main
 
 # Stock's latencies are 40 ms and ours 20, but for a first run of 100. SCRIPT says how our server goes wrong.
 FAKE_COMMAND = """
-import json, os, sys
+import json, os, socket, sys, time
 from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -24,6 +24,8 @@ print(*sys.argv[1:])
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         if self.path == "/run" and SCRIPT == "dies" and latencies[0] == 20:
+            self.connection.shutdown(socket.SHUT_RDWR)
+            time.sleep(0.5)  # The client ends first.
             os._exit(3)
         self.send_response(200)
         self.send_header("ms", latencies.pop(0) if self.path == "/run" else 0)

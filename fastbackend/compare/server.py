@@ -1,6 +1,7 @@
 """`vllm serve` on loopback, and `vllm bench serve` against it."""
 
 import json
+import math
 import socket
 import sys
 import time
@@ -18,6 +19,7 @@ HOST = "127.0.0.1"
 VLLM = [sys.executable, "-m", "vllm.entrypoints.cli.main"]  # the `vllm` command, whose script need not be on PATH
 LATENCIES = "ttft", "tpot", "itl", "e2el"
 SERVED_NAME = "model"
+_EXIT_SECONDS = 3
 
 
 def flags(arguments: Mapping[str, Any]) -> Iterator[str]:
@@ -112,6 +114,9 @@ class Server:
         with closing(Child(command, self._client_environment, result.with_suffix(".log"))) as client:
             self.child.wait_until(client.exited, time.monotonic() + self._timeout, "serving")
             if not result.exists():
+                # A dying server drops its connections before it exits, and its log then has the cause.
+                settled = time.monotonic() + _EXIT_SECONDS
+                self.child.wait_until(lambda: time.monotonic() > settled, math.inf, "serving")
                 raise client.fail("got no figures from its client")
         figures: dict[str, Any] = json.loads(result.read_text())
         # The client leaves failed requests out of its latencies, which would flatter the server.
