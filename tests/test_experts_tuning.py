@@ -108,13 +108,12 @@ def test_tune_finds_the_width_and_both_launches_and_drops_what_fails(table, requ
     up = next(launch for launch in experts_config.launches(UP, width, 132) if launch != start[1:4])
     down = next(launch for launch in experts_config.launches(DOWN, width, 132) if launch != start[4:])
 
-    def timed(*arguments):
-        config = arguments[-1]
+    def timed(*arguments, config):
         clock.us += 99 - 20 * (config.tokens == width) * (1 + (config[1:4] == up) + (config[4:] == down))
         faulty = config.tokens == width and config[4:] == down
         if faulty and fault == "launch":
             raise ValueError("too much shared memory")
-        return run_experts(*arguments) * (1.01 if faulty and fault == "bits" else 1)
+        return run_experts(*arguments, config=config) * (1.01 if faulty and fault == "bits" else 1)
 
     monkeypatch.setattr(tuner, "run_experts", timed)
     dump = tmp_path / "all.json"

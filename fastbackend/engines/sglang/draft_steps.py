@@ -33,7 +33,7 @@ class DraftSteps(BackendTraits, AttentionBackend):
         self._pages = PageTable(slots, page_size, max_requests)
         self._branches = _Branches(self._pages.rows, page_size, self._speculation)
         self._query_start = torch.arange(rows + 1, dtype=torch.int32, device=slots.device)
-        self._new_keys = torch.arange(1, self._speculation.steps, device=slots.device).view(-1, 1, 1)
+        self._new_keys = torch.arange(1, self._speculation.steps, device=slots.device)[:, None, None]
         self._seq_lens = slots.new_zeros(len(self.attn_backends), max_requests, self._speculation.branches)
         self._plans = [empty_plans(self._backend.shapes.values(), rows, rows, slots.device) for _ in self.attn_backends]
 
