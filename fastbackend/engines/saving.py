@@ -24,3 +24,8 @@ def refusal(modules: Iterable[nn.Module]) -> Callable[..., NoReturn] | None:
         )
 
     return refuse if parts else None
+
+
+def guard_state_dict(model: nn.Module) -> None:
+    if refuse := refusal(model.modules()):
+        model.register_state_dict_pre_hook(refuse)

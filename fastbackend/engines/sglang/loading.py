@@ -112,8 +112,7 @@ def take_model(runner: Any, backend: Any, objections: dict[str, str | None], rep
             from fastbackend.engines.sglang.packing import note
 
             note(runner, _capability(runner), report)
-    if refuse := saving.refusal(modules):
-        runner.model.register_state_dict_pre_hook(refuse)  # Each of SGLang's ways to save begins with that.
+    saving.guard_state_dict(runner.model)  # Each of SGLang's ways to save begins with that.
     report.count_unserved(modules, UNSERVED_LAYERS)
     if _is_first_rank():
         logger.info("%s", report)
