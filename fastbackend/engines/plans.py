@@ -7,7 +7,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from fastbackend import AttentionPlan, Mask, plan_attention
+from fastbackend import AttentionPlan, Mask, VarlenPlan, plan_attention, plan_varlen_attention
 
 
 class LayerShape(NamedTuple):
@@ -58,3 +58,16 @@ def plan_step(
             causal=causal, window=window, out=plan, block_table=block_table, page_size=page_size,
             mask=Mask(chunk, ranges, tree),
         )  # fmt: skip
+
+
+def encoder_plans(
+    shapes: Iterable[LayerShape], seq_start: Tensor, num_tokens: int, max_len: int
+) -> dict[LayerShape, VarlenPlan]:
+    """New in each step, so not for a CUDA graph."""
+    return {
+        shape: plan_varlen_attention(
+            seq_start, num_tokens=num_tokens, max_len=max_len, num_heads=shape.num_heads,
+            num_kv_heads=shape.num_kv_heads, head_size=shape.head_size, window=shape.window,
+        )
+        for shape in set(shapes)
+    }  # fmt: skip

@@ -18,6 +18,8 @@ _CUDA, _DRIVER = 13, 580
 
 _DTYPES = (torch.bfloat16, torch.float16)
 
+MAX_REQUESTS = 16384  # in a plan for attention
+
 
 def experimental_sm100() -> bool:
     return is_on(EXPERIMENTAL_SM100)
@@ -125,3 +127,9 @@ def rope_objection(head_size: int, rotary_size: int, pairs_halves: bool = True) 
     if not pairs_halves or rotary_size != head_size or head_size % 16:
         return "RoPE does not pair the halves of a head whose size is a multiple of 16"
     return None
+
+
+def heads_are_aligned(x: torch.Tensor) -> bool:
+    """Whether attention can read these 16-bit [tokens, heads, D] where they lie."""
+    tokens, heads, channels = x.stride()
+    return channels == 1 and not (tokens % 8 or heads % 8 or x.storage_offset() % 8)

@@ -6,7 +6,8 @@ import torch
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from torch import Tensor
 
-from fastbackend import plan_varlen_attention, varlen_attention
+from fastbackend import varlen_attention
+from fastbackend.engines.plans import encoder_plans
 from fastbackend.engines.sglang.layers import attention_layers, layer_shape, output_rows
 from fastbackend.engines.sglang.refusals import refuse_encoder, refuse_options
 from fastbackend.engines.sglang.versions import BackendTraits
@@ -32,13 +33,7 @@ class EncoderBackend(BackendTraits, AttentionBackend):
         seq_start = forward_batch.extend_seq_lens.new_zeros(len(lengths) + 1, dtype=torch.int32)
         torch.cumsum(forward_batch.extend_seq_lens, 0, dtype=torch.int32, out=seq_start[1:])
         self._num_tokens = int(sum(lengths))
-        self._plans = {
-            shape: plan_varlen_attention(
-                seq_start, num_tokens=self._num_tokens, max_len=int(max(lengths)), num_heads=shape.num_heads,
-                num_kv_heads=shape.num_kv_heads, head_size=shape.head_size, window=shape.window,
-            )
-            for shape in set(self._shapes.values())
-        }  # fmt: skip
+        self._plans = encoder_plans(self._shapes.values(), seq_start, self._num_tokens, int(max(lengths)))
 
     def forward(
         self,

@@ -11,7 +11,7 @@ from fastbackend.engines.hooks import hook_objection, objection_of
 from fastbackend.engines.parts import packs_weights
 from fastbackend.engines.report import Report
 from fastbackend.engines.sglang import logger
-from fastbackend.engines.sglang.versions import packing_setting_objection, resolved
+from fastbackend.engines.sglang.versions import first_flag, packing_setting_objection, resolved
 from fastbackend.engines.support import experts_objection
 
 # With its module, scripts/check-release finds it.
@@ -28,9 +28,8 @@ _UNSERVED = {
 
 def _objection(runner: Any, capability: tuple[int, int]) -> str | None:
     settings = resolved(runner.server_args)
-    for field, off in _UNSERVED.items():
-        if getattr(settings, field, off) not in (off, None):
-            return f"--{field.replace('_', '-')} is set"
+    if flag := first_flag(settings, _UNSERVED):
+        return f"{flag} is set"
     if settings.enable_lora or settings.lora_paths:
         return "LoRA"
     draft_format = settings.speculative_draft_load_format if runner.is_draft_worker else None

@@ -134,8 +134,8 @@ def _apply(described: Experts, layer: Any, dispatch_output: Any) -> Any:
     weights = choice.topk_weights
     if factor not in (None, 1) and not isinstance(choice, ScaledChoice):
         weights = weights * factor
-    # Never in place, which is only a suggestion: shared experts may still be reading the input on another stream.
     expert_map = layer.expert_map if layer.moe_ep_size > 1 else None
+    # Never in place, which is only a suggestion: shared experts may still be reading the input on another stream.
     return StandardCombineInput(
         described.run(layer, dispatch_output.hidden_states, weights, choice.topk_ids, expert_map)
     )

@@ -13,6 +13,7 @@ from fastbackend.engines.four_bit.layers import class_path
 from fastbackend.engines.fusion.probe import is_altered
 from fastbackend.engines.hooks import objection_of
 from fastbackend.engines.sglang.methods import is_stock
+from fastbackend.engines.sglang.versions import first_flag
 
 _LLAMA4 = "sglang.srt.models.llama4:Llama4MoE"
 # Unless they have this value, SGLang's router records its choice, moves it, or drops the rows that even out the ranks.
@@ -50,9 +51,8 @@ def _take(block: Any, settings: Any) -> str | None:
 
 
 def _settings_objection(settings: Any) -> str | None:
-    for field, off in _WATCHED.items():
-        if getattr(settings, field, off) not in (off, None):
-            return f"--{field.replace('_', '-')} is set"
+    if flag := first_flag(settings, _WATCHED):
+        return f"{flag} is set"
     if envs.SGLANG_SIMULATE_UNIFORM_EXPERTS.get() or envs.SGLANG_SIMULATE_ROUND_ROBIN_EXPERTS.get():
         return "the choice is simulated"
     # Its op for the layer would not hand on that the weights are scaled.

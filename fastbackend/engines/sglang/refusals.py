@@ -13,10 +13,12 @@ from fastbackend.engines.sglang.versions import (
     PLAIN_ATTENTION,
     UNSERVED_MODES,
     UNSERVED_WITH_DRAFTS,
+    first_flag,
     plans_on_a_stream,
     resolved,
 )
 from fastbackend.engines.support import (
+    MAX_REQUESTS,
     dtype_objection,
     e4m3_cache_objection,
     e4m3_objection,
@@ -25,7 +27,6 @@ from fastbackend.engines.support import (
     mask_objection,
 )
 
-_MAX_REQUESTS = 16384
 _MAX_TREE = 64
 
 
@@ -36,7 +37,7 @@ def refuse(what: str, remedy: str | None = None) -> NoReturn:
 
 def refuse_settings(settings: Any) -> None:
     """`settings` are the engine's arguments with their defaults filled in."""
-    if flag := _first_flag(settings, UNSERVED_MODES):
+    if flag := first_flag(settings, UNSERVED_MODES):
         refuse(flag, "drop that flag")
     if settings.speculative_algorithm:
         _refuse_speculation(settings)
@@ -46,11 +47,6 @@ def refuse_settings(settings: Any) -> None:
         refuse(f"a KV cache of {settings.kv_cache_dtype}", "set --kv-cache-dtype to auto or fp8_e4m3")
     if (graphs := settings.cuda_graph_config.prefill.backend) not in ("breakable", "disabled"):
         refuse(f"{graphs} graphs for prefill", "set --cuda-graph-backend-prefill to breakable or disabled")
-
-
-def _first_flag(settings: Any, modes: dict[str, Any]) -> str | None:
-    fields = (field for field, off in modes.items() if getattr(settings, field, off) not in (off, None))
-    return next((f"--{field.replace('_', '-')}" for field in fields), None)
 
 
 def speculation_objection() -> str | None:
@@ -67,7 +63,7 @@ def _refuse_speculation(settings: Any) -> None:
     if settings.speculative_algorithm not in ALGORITHMS:
         algorithms = ", ".join(ALGORITHMS)
         refuse(f"drafts by {settings.speculative_algorithm}", f"set --speculative-algorithm to one of {algorithms}")
-    if flag := _first_flag(settings, UNSERVED_WITH_DRAFTS):
+    if flag := first_flag(settings, UNSERVED_WITH_DRAFTS):
         refuse(f"speculative decoding with {flag}", "drop that flag")
     if plans_on_a_stream():  # A step would overwrite the buffers that the one before it still reads.
         refuse("speculative decoding that plans on a second stream", "unset SGLANG_ENABLE_OVERLAP_PLAN_STREAM")
@@ -80,7 +76,7 @@ def refuse_trees(speculation: Speculation, runner: Any, capability: tuple[int, i
         refuse(f"trees of drafts ({objection})", "use a draft model with --speculative-eagle-topk 1")
     if speculation.tokens > _MAX_TREE:
         refuse(f"trees of {speculation.tokens} tokens", f"set --speculative-num-draft-tokens to at most {_MAX_TREE}")
-    requests, most = runner.req_to_token_pool.size, _MAX_REQUESTS // speculation.branches
+    requests, most = runner.req_to_token_pool.size, MAX_REQUESTS // speculation.branches
     if runner.is_draft_worker and requests >= most:
         refuse(f"{requests} requests of {speculation.branches} branches", f"set --max-running-requests below {most}")
 
@@ -108,8 +104,8 @@ def refuse_model(runner: Any, layers: list[Any], capability: tuple[int, int]) ->
     if others := [layer.layer_id for layer in layers if not _is_causal(layer)]:
         refuse(f"attention layer {others[0]} (it is not causal)")
     _refuse_layers(runner, layers, capability)
-    if runner.req_to_token_pool.size >= _MAX_REQUESTS:
-        refuse(f"{runner.req_to_token_pool.size} requests", f"set --max-running-requests below {_MAX_REQUESTS}")
+    if runner.req_to_token_pool.size >= MAX_REQUESTS:
+        refuse(f"{runner.req_to_token_pool.size} requests", f"set --max-running-requests below {MAX_REQUESTS}")
     if objection := _cache_dtype_objection(runner, layers, capability):
         # With auto, a checkpoint can ask for an FP8 cache.
         remedy = "bfloat16" if runner.dtype == torch.bfloat16 else "auto"

@@ -12,7 +12,7 @@ from fastbackend import plan_varlen_attention, varlen_attention
 from fastbackend.engines.hooks import replaced
 from fastbackend.engines.report import Report
 from fastbackend.engines.sglang.versions import resolved
-from fastbackend.engines.support import dtype_objection, experimental_objection, head_size_objection
+from fastbackend.engines.support import dtype_objection, experimental_objection, head_size_objection, heads_are_aligned
 from fastbackend.ops.varlen import VarlenPlan
 
 # Windowed and full layers alternate. Each plan holds scratch memory.
@@ -47,16 +47,12 @@ def _attend(
     (behind, ahead), sinks = rest.pop("window_size", (-1, -1)), rest.pop("sinks", None)
     alike = rest.pop("cu_seqlens_k") is starts and k.shape == v.shape and len(q) == len(k) and behind == ahead
     # A padded batch has more options.
-    if not alike or rest.keys() != {"max_seqlen_k"} or dtype_objection(q.dtype) or not all(map(_is_aligned, (q, k, v))):
+    plain = alike and rest.keys() == {"max_seqlen_k"}
+    if not plain or dtype_objection(q.dtype) or not all(map(heads_are_aligned, (q, k, v))):
         return stock(q, k, v, **options)
     sizes = {"num_tokens": len(q), "num_heads": q.shape[1], "num_kv_heads": k.shape[1], "head_size": q.shape[2]}
     plan = plans.get(layer, starts, max_len=int(longest), window=behind + 1 if behind >= 0 else None, **sizes)
     return varlen_attention(q, k, v, plan, scale=scale, sinks=sinks)
-
-
-def _is_aligned(x: Tensor) -> bool:
-    tokens, heads, channels = x.stride()
-    return channels == 1 and not (tokens % 8 or heads % 8 or x.storage_offset() % 8)
 
 
 class _Plans:

@@ -120,6 +120,12 @@ def resolved(arguments: Any) -> Any:
     return resolved_view(arguments)
 
 
+def first_flag(settings: Any, modes: dict[str, Any]) -> str | None:
+    """The first that is set. `modes` has the value that leaves each off, and a release may lack any of them."""
+    fields = (field for field, off in modes.items() if getattr(settings, field, off) not in (off, None))
+    return next((f"--{field.replace('_', '-')}" for field in fields), None)
+
+
 def model_checks(arguments: Any) -> tuple[Any, str]:
     """The owner and name of the step that checks the arguments against the model's architecture."""
     try:

@@ -9,8 +9,8 @@ from torch import Tensor
 from vllm.config import VllmConfig
 from vllm.v1.attention.backend import AttentionMetadataBuilder, AttentionType, CommonAttentionMetadata
 
-from fastbackend import plan_varlen_attention, varlen_attention
-from fastbackend.engines.plans import LayerShape
+from fastbackend import varlen_attention
+from fastbackend.engines.plans import LayerShape, encoder_plans
 from fastbackend.engines.vllm.backend import Backend, Impl
 
 
@@ -31,19 +31,7 @@ class EncoderBuilder(AttentionMetadataBuilder):
     ) -> EncoderMetadata:
         batch = common_attn_metadata
         starts, tokens = batch.query_start_loc[: batch.num_reqs + 1], int(batch.num_actual_tokens)
-        plans = {
-            shape: plan_varlen_attention(
-                starts,
-                num_tokens=tokens,
-                max_len=int(batch.max_query_len),
-                num_heads=shape.num_heads,
-                num_kv_heads=shape.num_kv_heads,
-                head_size=shape.head_size,
-                window=shape.window,
-            )
-            for shape in self._shapes
-        }
-        return EncoderMetadata(tokens, plans)
+        return EncoderMetadata(tokens, encoder_plans(self._shapes, starts, tokens, int(batch.max_query_len)))
 
     @cached_property
     def _shapes(self) -> set[LayerShape]:

@@ -15,11 +15,16 @@ from vllm.platforms import current_platform
 
 from fastbackend import plan_varlen_attention, varlen_attention
 from fastbackend.engines.report import Report
-from fastbackend.engines.support import dtype_objection, experimental_objection, head_size_objection
+from fastbackend.engines.support import (
+    MAX_REQUESTS,
+    dtype_objection,
+    experimental_objection,
+    head_size_objection,
+    heads_are_aligned,
+)
 from fastbackend.engines.vllm import chosen_for_all_layers
 from fastbackend.ops.library import define_op
 
-_MOST_SEQUENCES = 16384  # in a plan
 _layer_numbers = count()
 
 
@@ -67,7 +72,7 @@ def _forward(
     batch, length = query.shape[:2]
     sequences = batch if cu_seqlens is None else cu_seqlens.shape[0] - 1
     one_dtype = query.dtype == key.dtype == value.dtype == layer.dtype
-    if key.shape[1] != length or sequences > _MOST_SEQUENCES or not one_dtype:
+    if key.shape[1] != length or sequences > MAX_REQUESTS or not one_dtype:
         return layer.fastbackend_stock(query, key, value, cu_seqlens, max_seqlen, sequence_lengths)
     q, k, v = layer.view_qkv_to_4d(query, key, value, batch, length, length)
     out = _tower_attention_op(q, k, v, cu_seqlens, max_seqlen, layer.scale, layer.fastbackend_number)
@@ -121,9 +126,7 @@ def _new_plan(q: Tensor, k: Tensor, starts: Tensor | None, longest: Tensor | Non
 def _rows(x: Tensor) -> Tensor:
     """[tokens, heads, D], copied only if the kernel could not read it in place."""
     rows = x.flatten(0, 1)
-    tokens, heads, channels = rows.stride()
-    aligned = channels == 1 and not (tokens % 8 or heads % 8 or rows.storage_offset() % 8)
-    return rows if aligned else rows.clone(memory_format=torch.contiguous_format)
+    return rows if heads_are_aligned(rows) else rows.clone(memory_format=torch.contiguous_format)
 
 
 def _new_output(q: Tensor, *others: object) -> Tensor:
