@@ -57,7 +57,8 @@ Chip chip_of(int device) {
   return minor != 0 ? Chip::kOther : major == 9 ? Chip::kHopper : major == 10 ? Chip::kBlackwell : Chip::kOther;
 }
 
-CUtensorMap tensor_map(void* data, const std::array<Dimension, 4>& dimensions, bool in_words) {
+CUtensorMap tensor_map(void* data, const std::array<Dimension, 4>& dimensions, Box layout) {
+  const bool in_words = layout == Box::kWords;
   cuuint64_t sizes[4], strides[4];
   cuuint32_t box[4];
   const cuuint32_t every_element[4] = {1, 1, 1, 1};
@@ -67,10 +68,10 @@ CUtensorMap tensor_map(void* data, const std::array<Dimension, 4>& dimensions, b
     strides[i] = dimensions[i].size == 1 ? 16 : (in_words ? 8 : 2) * dimensions[i].stride;
     box[i] = dimensions[i].box;
   }
-  const CUtensorMapSwizzle swizzle = in_words                     ? CU_TENSOR_MAP_SWIZZLE_NONE
-                                     : box[0] == kSlabColumns     ? CU_TENSOR_MAP_SWIZZLE_128B
-                                     : box[0] == kSlabColumns / 2 ? CU_TENSOR_MAP_SWIZZLE_64B
-                                                                  : CU_TENSOR_MAP_SWIZZLE_NONE;
+  const CUtensorMapSwizzle swizzle = in_words                                           ? CU_TENSOR_MAP_SWIZZLE_NONE
+                                     : layout == Box::kInSlab || box[0] == kSlabColumns ? CU_TENSOR_MAP_SWIZZLE_128B
+                                     : box[0] == kSlabColumns / 2                       ? CU_TENSOR_MAP_SWIZZLE_64B
+                                                                                        : CU_TENSOR_MAP_SWIZZLE_NONE;
   const CUtensorMapDataType type = in_words ? CU_TENSOR_MAP_DATA_TYPE_UINT64 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
   CUtensorMap map;
   const CUresult status =

@@ -26,14 +26,20 @@ struct Dimension {
   int box = 1;
 };
 
-// Innermost first. A box whose rows have 64 or 128 bytes gets the swizzle of that width, and any other none. With
-// `in_words`, sizes, strides and coordinates count 8-byte words instead, so a box's rows can have up to 2048 bytes.
+// How a box lies in shared memory.
+enum class Box {
+  kDense,   // rows of 64 or 128 bytes get the swizzle of that width, and any others none
+  kInSlab,  // shorter rows too lie as a slab's do, and the rest of each is left as it was
+  kWords,   // sizes, strides and coordinates count 8-byte words, so a row can have up to 2048 bytes
+};
+
+// Innermost first.
 //
 // Strides need not nest, although a comment in cuda.h says that each must span the dimensions before it. The order of
 // the dimensions sets how a box is laid out in shared memory, so it is not free to follow the strides. TMA forms an
 // address as the sum of each coordinate times its stride, and checks each coordinate against its own size. The encoder
 // checks only alignment and range, and would report a stricter rule as an error here rather than give a wrong copy.
-CUtensorMap tensor_map(void* data, const std::array<Dimension, 4>& dimensions, bool in_words = false);
+CUtensorMap tensor_map(void* data, const std::array<Dimension, 4>& dimensions, Box layout = Box::kDense);
 
 struct Grid {
   int blocks;

@@ -49,13 +49,14 @@ void map_units(gemm::Params& params, const Stack& stack, const Kernel& kernel) {
   const int64_t words = int64_t{slabs} * granule_words;
   params.weight_map = tensor_map(
       stack.rows.data,
-      {{{words, 1, kernel.step_slabs * granule_words}, {parts, up * words, parts}, {units - up, words, box}}}, true);
+      {{{words, 1, kernel.step_slabs * granule_words}, {parts, up * words, parts}, {units - up, words, box}}},
+      Box::kWords);
   params.header_map =
       tensor_map(static_cast<uint64_t*>(stack.rows.data) + units * words,
                  {{{(units - up) * header_words, 1, box * header_words},
                    {parts, up * header_words, parts},
                    {granules.headers(slabs), units * header_words, granules.headers(kernel.step_slabs)}}},
-                 true);
+                 Box::kWords);
 }
 
 gemm::Activation slopes_of(Activation activation) {
@@ -113,7 +114,7 @@ void multiply(GroupedParams& params, const Layer& layer, const Stack& stack, con
   first.weight_scale = stack.scale;
   first.packing = stack.packing;
   params.tiles = {sorted.bands, sorted.entries, row_tiles, Divisor::of(row_tiles),
-                  sorted.pairs <= int64_t{layer.id_count} * kernel.tile.tokens};
+                  sorted.choices.pairs <= int64_t{layer.id_count} * kernel.tile.tokens};
   params.scale_stride = stack.scale_stride;
   // The experts share one list of escapes, but each has its own rows' factors.
   params.extra_stride = stack.operands.kind == gemm::Operands::kLossless ? 0 : 4 * first.n;
@@ -174,15 +175,13 @@ void run(const Layer& layer, const Config& config, void* workspace, Queue queue)
   const Kernel& up_kernel = *kernel_for(layer.w13.operands, {config.up.rows, config.tokens});
   const Kernel& down_kernel = *kernel_for(layer.w2.operands, {config.down.rows, config.tokens});
 
-  SortParams sorted = {.ids = layer.ids,
-                       .expert_map = layer.expert_map,
+  const bool sorts = config.tokens != kUnsortedWidth;
+  const Choices choices = {layer.ids, layer.expert_map, pairs, layer.id_count, layer.experts};
+  SortParams sorted = {.choices = choices,
                        .weights = layer.weights,
-                       .pairs = pairs,
-                       .id_count = layer.id_count,
-                       .experts = layer.experts,
                        .by_k = Divisor::of(layer.k),
                        .tile_tokens = config.tokens,
-                       .entries = gemm::GroupedTiles::entries_for(pairs, layer.experts, config.tokens),
+                       .entries = sorts ? gemm::GroupedTiles::entries_for(pairs, layer.experts, config.tokens) : pairs,
                        .by_tile_tokens = Divisor::of(config.tokens),
                        .bands = at(gemm::Band{}, offsets.bands),
                        .places = at(int{}, offsets.places),
@@ -193,17 +192,22 @@ void run(const Layer& layer, const Config& config, void* workspace, Queue queue)
   GroupedParams up = {.first = {.gated = true, .out = inner.data, .activation = slopes_of(layer.activation)},
                       .out_row_bytes = 2 * inner_size,
                       .tokens = sorted.tokens,
-                      .factors = sorted.factors,
+                      .factors = sorts || !layer.weight_input ? sorted.factors : layer.weights,
+                      .choices = choices,
+                      .by_row_pairs = sorted.by_k,
                       .limit = clamps ? 7 : std::numeric_limits<float>::infinity(),
                       .up_offset = clamps ? 1.0f : 0.0f,
-                      .arrivals = sorted.arrivals};
+                      .arrivals = sorted.arrivals,
+                      .sum = {.places = sorted.places}};
   GroupedParams down = {.first = {.out = at(char{}, offsets.terms)},
                         .out_row_bytes = 2 * hidden,
+                        .choices = choices,
+                        .by_row_pairs = Divisor::of(1),
                         .sorted_long_ago = true,
                         .arrivals = sorted.arrivals + 1,
                         .sum = {layer.out.data, layer.out.stride[0], tokens, layer.k, sorted.places,
                                 layer.weight_input ? nullptr : layer.weights}};
-  if (e4m3) {
+  if (e4m3 && sorts) {
     const auto read_by = [](GroupedParams& product, const Rounding& rounding, int rows) {
       product.first.x_scale = {rounding.scales, 0, rounding.row_blocks, 1};
       return in_pairs(Tensor<2>{rounding.values, {rows, rounding.columns}, {rounding.columns, 1}});
@@ -218,7 +222,7 @@ void run(const Layer& layer, const Config& config, void* workspace, Queue queue)
     }
   }
   sorted.prefetch = prefetch_of(layer.w13, pairs);
-  sort(sorted, queue);
+  if (sorts) sort(sorted, queue);
   multiply(up, layer, layer.w13, x, up_kernel, config.up, sorted, queue);
   multiply(down, layer, layer.w2, inner, down_kernel, config.down, sorted, queue);
 }

@@ -1,4 +1,5 @@
 // A layer of gated experts in three launches: the sort, the product with w13, and the product with w2 and the sum.
+// Unsorted tiles do without the first.
 #pragma once
 
 #include <span>

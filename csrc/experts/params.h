@@ -10,6 +10,24 @@
 
 namespace fastbackend::experts {
 
+// Tiles of this width hold one pair each. They need no sort, but an expert is read once for each of its tokens.
+constexpr int kUnsortedWidth = 8;
+
+struct Choices {
+  const int* ids;
+  const int* expert_map;  // or null
+  int pairs, id_count, experts;
+
+#ifdef __CUDACC__
+  // Or -1 if the pair is skipped.
+  __device__ int expert_of(int pair) const {
+    uint32_t id = __ldcg(ids + pair);
+    if (expert_map) id = id < id_count ? __ldcg(expert_map + id) : UINT32_MAX;
+    return id < experts ? static_cast<int>(id) : -1;
+  }
+#endif
+};
+
 // Rounds rows to e4m3, with a scale for each block of kScaleBlock. Both outputs are contiguous.
 struct Rounding {
   const void* from;  // or null, for no work
@@ -29,10 +47,8 @@ struct Prefetch {
 };
 
 struct SortParams {
-  const int* ids;
-  const int* expert_map;
+  Choices choices;
   const float* weights;
-  int pairs, id_count, experts;
   Divisor by_k;
   int sorters, rounders;  // the first CTAs, and the next. Any others prefetch
   int slice;              // of the pairs, that a sorter places
@@ -52,7 +68,7 @@ struct Sum {
   void* out;  // or null, for no work
   int64_t stride;
   int tokens, k;
-  const int* places;
+  int* places;
   const float* weights;  // or null for ones
 };
 
@@ -70,6 +86,8 @@ struct GroupedParams {
   int x_length;
   const int* tokens;     // the row of x for each place, or null if that is the place itself
   const float* factors;  // or null
+  Choices choices;       // for unsorted tiles, as is the next
+  Divisor by_row_pairs;  // that share a row of x
   float limit, up_offset;
   bool in_boxes;
   bool staggers;

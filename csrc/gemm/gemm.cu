@@ -30,7 +30,7 @@ CUtensorMap header_map(const Problem& problem, int box_rows, int step_slabs) {
                     {{{words, 1, box_rows / kUnitRows / parts * header_words},
                       {parts, words, parts},
                       {granules.headers(slabs), parts * words, granules.headers(step_slabs)}}},
-                    true);
+                    Box::kWords);
 }
 
 bool has_aligned_rows(const Tensor<2>& out) {
@@ -145,7 +145,7 @@ CUtensorMap unit_weight_map(const Problem& problem, int box_rows, int step_slabs
                     {{{words, 1, step_slabs * granule_words},
                       {parts, units * words, parts},
                       {units, words, box_rows / kUnitRows / parts}}},
-                    true);
+                    Box::kWords);
 }
 
 void run(const Problem& problem, Config config, Queue queue) {

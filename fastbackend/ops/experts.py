@@ -43,7 +43,7 @@ def _plan(
     pairs = max(1, ids_shape.numel() * count // all_experts)
     gpu = torch.cuda.get_device_properties(device)
     config = lookup_experts(gpu.name, pairs, count, up, down) or choose(
-        pairs, count, up, down, gpu.multi_processor_count
+        pairs, count, up, down, gpu.multi_processor_count, lone=ids_shape[0] == 1
     )
     return entry_point("experts_workspace_bytes")(*ids_shape, count, hidden, inner, w13_scale is not None), config
 

@@ -13,6 +13,8 @@ EXPERTS_FORMATS = FORMATS | {"fp8": Kind.E4M3_TOKEN_BLOCKS}
 # From here the epilogue is short beside a tile, and 256 rows by 128 tokens beat 128 by 256.
 _LONG_K = 4096
 _MOST_CTAS = 4096
+# A tile of this width holds one pair. It needs no sort, but an expert is read once for each of its tokens.
+UNSORTED = 8
 
 
 class Tile(NamedTuple):
@@ -67,12 +69,15 @@ def problem(config: ExpertsConfig, up: Operands, down: Operands) -> str | None:
 
 def _launch(operands: Operands, tokens: int, load: float, token_tiles: float, sm_count: int) -> tuple[int, int, bool]:
     shortest, *taller = sorted(tile for tile in tiles(operands) if tile.tokens == tokens)
-    # A taller tile reads its tokens less often, and in e4m3 it is the faster format.
-    pays = (load > tokens or operands.kind == Kind.E4M3_BLOCKS) and token_tiles * operands.n >= 256 * sm_count
+    e4m3 = operands.kind in (Kind.E4M3_BLOCKS, Kind.E4M3_TOKEN_BLOCKS)
+    # A taller tile reads its tokens less often, and in e4m3 its warpgroups hide each other's scaling.
+    pays = (load > tokens or e4m3) and token_tiles * operands.n >= 256 * sm_count
     tile = taller[-1] if taller and pays else shortest
-    # Two CTAs on an SM even out the last wave. With e4m3 it is worth more to let the second product start early.
-    twice = tile.fits_twice and operands.kind not in (Kind.E4M3_BLOCKS, Kind.E4M3_TOKEN_BLOCKS)
-    return tile.rows, sm_count * (1 + twice), tile.fits_twice
+    if not tile.fits_twice or (operands.kind == Kind.SIXTEEN_BITS and tile.rows > 64):
+        return tile.rows, sm_count, False
+    # Two CTAs on an SM even out the last wave. With e4m3 it can be worth more to let the second product start early.
+    once = e4m3 and tile.rows > 64 and (tokens <= 16 or operands.k >= _LONG_K)
+    return tile.rows, sm_count * (2 - once), True
 
 
 def _width(load: float, up: Operands, down: Operands) -> int:
@@ -80,15 +85,18 @@ def _width(load: float, up: Operands, down: Operands) -> int:
         return 128
     # Nearly every expert should fit in one tile. Spare tokens cost more where weights are decoded.
     room, known = load + (3 if up.kind >= Kind.LOSSLESS else 5) * load**0.5, widths(up, down)
-    return next((width for width in known if width >= room), known[-1])
+    return next((width for width in known if width >= room and width != UNSORTED), known[-1])
 
 
 def choose(
-    pairs: int, experts: int, up: Operands, down: Operands, sm_count: int, tokens: int | None = None
+    pairs: int, experts: int, up: Operands, down: Operands, sm_count: int, tokens: int | None = None, lone: bool = False
 ) -> ExpertsConfig:
-    """For `pairs` of a token and an expert, which on average `experts` divide among them. `tokens` fixes the width."""
+    """For `pairs` of a token and an expert, which on average `experts` divide among them. `tokens` fixes the width.
+
+    `lone` says that all pairs are one token's.
+    """
     load = pairs / experts
-    tokens = tokens or _width(load, up, down)
+    tokens = tokens or (UNSORTED if lone else _width(load, up, down))
     token_tiles = max(experts * (1 - (1 - 1 / experts) ** pairs), pairs / tokens)
     both = (_launch(operands, tokens, load, token_tiles, sm_count) for operands in (up, down))
     return ExpertsConfig(tokens, *next(both), *next(both))

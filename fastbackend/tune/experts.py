@@ -40,7 +40,8 @@ def tune_experts(
     The tile's width comes first, and then each product's launch. A step measures at most `most` configs.
     """
     shape, up, down = inputs.case.shape, _operands(inputs.w13), _operands(inputs.w2)
-    choose = partial(experts_config.choose, inputs.case.tokens * shape.k, shape.experts, up, down, sm_count)
+    tokens = inputs.case.tokens
+    choose = partial(experts_config.choose, tokens * shape.k, shape.experts, up, down, sm_count, lone=tokens == 1)
 
     def call(config: ExpertsConfig, index: int) -> Tensor:
         def layer(logits: Tensor, w13: Tensor | PackedWeight, w2: Tensor | PackedWeight) -> Tensor:

@@ -32,7 +32,7 @@ def test_agrees_with_every_expert_on_every_token(device, form):
 @pytest.mark.parametrize("weight_input", [False, True])
 def test_activations_biases_and_weighted_inputs(device, form, activation, weight_input):
     layer = Mixture(device, form, activation=activation, biased=True)
-    for tokens in (9,) if device == "cpu" else (9, 700):
+    for tokens in (9,) if device == "cpu" else (1, 9, 700):
         inputs = layer.inputs(tokens)
         layer.check(layer.run(*inputs, weight_input=weight_input), layer.expected(*inputs, weight_input))
 
@@ -91,7 +91,7 @@ def test_more_ctas_than_the_gpu_runs_at_once(form):
 
 @pytest.mark.gpu
 @each_family
-@pytest.mark.parametrize("tokens", [4, 600])
+@pytest.mark.parametrize("tokens", [1, 4, 600])
 def test_a_graph_replays_any_routing(form, tokens):
     layer = Mixture("cuda", form)
     x, weights, ids = layer.inputs(tokens)
@@ -104,7 +104,7 @@ def test_a_graph_replays_any_routing(form, tokens):
 
 @pytest.mark.gpu
 @each_family
-@pytest.mark.parametrize("tokens", [4, 600])
+@pytest.mark.parametrize("tokens", [1, 4, 600])
 def test_a_chain_of_layers_gives_the_same_bits_every_time(form, tokens, monkeypatch):
     monkeypatch.undo()  # poisoning would put a kernel between the layers
     layer = Mixture("cuda", form, activation="swigluoai")
@@ -127,12 +127,17 @@ def test_expert_map(device, form):
     ids = random_ids(device, 40, 10, 3) - 1
     expert_map = torch.tensor([-1, 2, -1, 0, 3, -1, -1, 1], dtype=torch.int32, device=device)
     local = torch.tensor([-1, -1, 2, -1, 0, -1, -1, -1, 1, -1], device=device)[ids + 1]
-    layer.check(layer.run(x, weights, ids, expert_map=expert_map), layer.expected(x, weights, local))
+    whole = layer.run(x, weights, ids, expert_map=expert_map)
+    layer.check(whole, layer.expected(x, weights, local))
+    for token in range(10) if device == "cuda" else ():
+        alone = (tensor[token : token + 1] for tensor in (x, weights, ids))
+        assert_same_bits(layer.run(*alone, expert_map=expert_map), whole[token : token + 1])
 
 
-def test_out_may_be_x(device):
+@pytest.mark.parametrize("tokens", [1, 33])
+def test_out_may_be_x(device, tokens):
     layer = Mixture(device, PLAIN[0])
-    x, *routing = layer.inputs(33)
+    x, *routing = layer.inputs(tokens)
     assert_same_bits(layer.run(x, *routing), layer.run(x, *routing, out=x))
 
 
@@ -180,6 +185,8 @@ def test_skipped_experts_add_nothing(device, dtype):
     ids = torch.tensor([[3, -1], [-1, -1], [4, 1 << 30]], dtype=torch.int32, device=device)
     weights = torch.tensor([[0.5, 0.5], [0.5, 0.5], [torch.nan, torch.inf]], device=device)
     assert_values(fastbackend.experts(x, w13, w2, weights, ids, **scales), [[2], [0], [0]])
+    for token, value in enumerate([2, 0, 0]):
+        assert_values(fastbackend.experts(x[:1], w13, w2, weights[token, None], ids[token, None], **scales), value)
 
 
 @each_type

@@ -6,6 +6,11 @@
 
 namespace fastbackend::experts {
 
+// Where every CTA takes part.
+__device__ inline Share even_share(int warp, int warps) {
+  return {static_cast<int>(warp * gridDim.x + blockIdx.x), static_cast<int>(warps * gridDim.x)};
+}
+
 // Waits for the other CTAs' tiles, and returns this warp's share, of a count of 0 if it has none.
 //
 // A GPU that is shared may not run all CTAs at once. So one that has waited too long leaves, and the last to arrive
@@ -26,15 +31,13 @@ __device__ inline Share meet_other_ctas(uint32_t* arrivals, int warp, int warps)
     if (!complete()) seen = ptx::add_and_publish(arrivals, kLeft);
     leaves = !complete();
   }
-  if (!ptx::named_sync_any(kBarrier, 32 * warps, leaves || alone)) {
-    return {static_cast<int>(warp * gridDim.x + blockIdx.x), static_cast<int>(warps * gridDim.x)};
-  }
+  if (!ptx::named_sync_any(kBarrier, 32 * warps, leaves || alone)) return even_share(warp, warps);
   return {warp, ptx::named_sync_any(kBarrier, 32 * warps, alone) ? warps : 0};
 }
 
 // In the order of the token's choices. A warp takes kVectors for each lane, from kSlots of them at once.
 template <int kVectors, int kSlots>
-__device__ inline void add_up(const GroupedParams& params, Share share) {
+__device__ inline void add_up(const GroupedParams& params, int warp, int warps) {
   const Sum& sum = params.sum;
   const int lane = ptx::lane(), length = params.first.n / 8, parts = ceil_div(length, 32 * kVectors);
   struct Choice {
@@ -47,7 +50,11 @@ __device__ inline void add_up(const GroupedParams& params, Share share) {
                   sum.weights ? __ldcg(sum.weights + token * sum.k + lane) : 1};
   };
 
-  Choice next = own_choice(share.index / parts);
+  // The first choices arrive while this waits.
+  Choice next = own_choice(even_share(warp, warps).index / parts);
+  const Share share = meet_other_ctas(params.arrivals, warp, warps);
+  if (share.count == 0) return;
+  if (share.count == warps) next = own_choice(share.index / parts);
 #pragma unroll 1
   for (int item = share.index; item < sum.tokens * parts; item += share.count) {
     const int token = item / parts, first = (item - token * parts) * 32 * kVectors + lane;
@@ -92,11 +99,10 @@ __device__ inline void add_up(const GroupedParams& params, Share share) {
 // For the warps that multiply, after their last tile.
 template <int kRegisters>
 __device__ inline void finish(const GroupedParams& params, int warp, int warps) {
-  if (!params.sum.out && !params.rounding.from) return;
+  if (params.sum.out) return add_up<kRegisters >= 168 ? 4 : 1, kRegisters >= 168 ? 4 : 8>(params, warp, warps);
+  if (!params.rounding.from) return;
   const Share share = meet_other_ctas(params.arrivals, warp, warps);
-  if (share.count == 0) return;
-  if (!params.sum.out) return round_blocks(params.rounding, share);
-  add_up<kRegisters >= 168 ? 4 : 1, kRegisters >= 168 ? 4 : 8>(params, share);
+  if (share.count > 0) round_blocks(params.rounding, share);
 }
 
 }  // namespace fastbackend::experts

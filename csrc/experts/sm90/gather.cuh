@@ -15,7 +15,9 @@ __device__ inline void copy_vector(uint32_t to, const uint4* from, bool exists) 
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(exists ? 16 : 0) : "memory");
 }
 
+template <int kTokens>
 __device__ inline int row_of_x(const GroupedParams& params, gemm::TileOrigin origin, int token) {
+  if (kTokens == kUnsortedWidth) return params.by_row_pairs.divide(origin.token);
   const int place = lesser(origin.token + token, origin.token_end - 1);
   return params.tokens ? __ldcg(params.tokens + place) : place;
 }
@@ -31,7 +33,7 @@ struct GatheredTokens {
   __device__ __forceinline__ GatheredTokens(const GroupedParams& params, const gemm::GroupedTile& tile, int thread)
       : first(thread / 8), count(tile.tokens() - first) {
 #pragma unroll
-    for (int i = 0; i < kCopies; ++i) starts[i] = row_of_x(params, tile.origin, first + i * kRowsAtOnce);
+    for (int i = 0; i < kCopies; ++i) starts[i] = row_of_x<kTokens>(params, tile.origin, first + i * kRowsAtOnce);
 #pragma unroll
     for (uint32_t& start : starts) start *= params.x_stride;
   }
@@ -92,7 +94,7 @@ struct GatheredScales<gemm::BlockScales<kRows, kTokens, kShared>, kThreads> {
     const gemm::Params& first = params.first;
 #pragma unroll
     for (int i = 0; i < kTokenCopies; ++i) {
-      tokens[i] = row_of_x(params, tile.origin, i * kThreads + thread) * first.x_scale.row_stride;
+      tokens[i] = row_of_x<kTokens>(params, tile.origin, i * kThreads + thread) * first.x_scale.row_stride;
     }
 #pragma unroll
     for (int i = 0; i < kWeightCopies; ++i) {
@@ -105,7 +107,7 @@ struct GatheredScales<gemm::BlockScales<kRows, kTokens, kShared>, kThreads> {
   }
 
   __device__ __forceinline__ void copy(const GroupedParams& params, const Ring& ring, int step) const {
-    copy<kTokens>(Staged::of_tokens(ring), params.first.x_scale, tokens, step);
+    if (kTokens != kUnsortedWidth) copy<kTokens>(Staged::of_tokens(ring), params.first.x_scale, tokens, step);
     copy<kWeightScales>(Staged::of_weights(ring), params.first.weight_scale, weights, step);
   }
 

@@ -4,6 +4,7 @@
 //   multiply  as many as the format asks for  the format's MMAs, the epilogue, and at the end `finish`
 //   weights   the next                        TMA loads of the tile's expert
 //   gather    one more, or three              copies of the tile's tokens, and of any scales
+//   scales    the last, if e4m3 is unsorted   copies of the weights' scales, while `gather` rounds the token
 //
 //   Barrier      Signalled by                                        Lets
 //   stage full   the weight loader, its bytes, each gathering lane   multiply read the stage
@@ -14,6 +15,7 @@
 #include "experts/sm90/finish.cuh"
 #include "experts/sm90/gather.cuh"
 #include "experts/sm90/store.cuh"
+#include "experts/sm90/unsorted.cuh"
 #include "gemm/formats/slabs.cuh"
 
 namespace fastbackend::experts {
@@ -22,9 +24,13 @@ using gemm::TileShape;
 
 template <class F>
 struct Grouped : F {
+  FB_ANYWHERE static constexpr bool rounds_tokens(TileShape tile) {
+    return F::kStagesScales && tile.tokens == kUnsortedWidth;
+  }
+
   FB_ANYWHERE static constexpr gemm::Footprint footprint(TileShape tile) {
     gemm::Footprint footprint = F::footprint(tile);
-    footprint.load_warps = tile.tokens <= 32 ? 2 : 4;
+    footprint.load_warps = rounds_tokens(tile) ? 3 : tile.tokens <= 32 ? 2 : 4;
     // Decoding leaves no registers for the next tile's entry.
     if (F::kHasHeaders && tile.tokens == 64) footprint.registers = 128;
     if (F::kHasHeaders && tile.tokens == 192) footprint.registers = 200;
@@ -34,7 +40,9 @@ struct Grouped : F {
 
 // Calls `use(tile, is_last)` for each of this CTA's. Four lanes hold the next one's entry meanwhile.
 template <class F, int kRows, int kTokens, class Use>
-__device__ __forceinline__ void for_each_tile(const gemm::GroupedTiles& tiles, Use use) {
+__device__ __forceinline__ void for_each_tile(const GroupedParams& params, Use use) {
+  if constexpr (kTokens == kUnsortedWidth) return for_each_pair_tile<kRows>(params, use);
+  const gemm::GroupedTiles& tiles = params.tiles;
   // A warpgroup's own tokens if it has any, and otherwise the step between the widths of MMAs.
   constexpr int kGrain = greater(F::template Sums<kRows, kTokens>::kWarpgroupTokens, 16);
   const auto word_of = [&](int unit) {
@@ -61,7 +69,7 @@ __device__ __forceinline__ void load_weights(const GroupedParams& params, uint32
   const typename F::template Weights<false, kSlabs> source(kTile, first, params.tiles, gemm::ClusterPlace(first),
                                                            shared, gemm::operand_bytes<F>(kTile));
   if (!params.sorted_long_ago || !first.constant_weight) ptx::wait_for_previous_kernel();
-  for_each_tile<F, kRows, kTokens>(params.tiles, [&](GroupedTile tile, auto) {
+  for_each_tile<F, kRows, kTokens>(params, [&](GroupedTile tile, auto) {
     // A gated map counts only the rows of gate, each as two.
     tile.origin.row += tile.expert * first.n << first.gated;
 #pragma unroll 1
@@ -89,26 +97,51 @@ __device__ __forceinline__ void gather(const GroupedParams& params, uint32_t sha
   const int steps = params.first.steps.size;
   const bool is_first_warp = ptx::uniform(thread) == 0;
   if (!params.sorted_long_ago) ptx::wait_for_previous_kernel();
-  for_each_tile<F, kRows, kTokens>(params.tiles, [&](const GroupedTile& tile, auto is_last) {
-    const GatheredTokens<kTokens, F::step_slabs(kTile), kWarps> tokens(params, tile, thread);
-    const auto scales = scales_of<F, kRows, kTokens, 32 * kWarps>(params, tile, thread);
-    ptx::wait_for_previous_kernel();
+  for_each_tile<F, kRows, kTokens>(params, [&](const GroupedTile& tile, auto is_last) {
+    const auto for_each_step = [&](auto fill) {
+      ptx::wait_for_previous_kernel();
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step, ring.advance()) {
-      ring.wait_until_empty("an empty stage for an expert's tokens");
-      const uint32_t slabs = shared + ring.slot * kStageBytes + kWeightBytes;
-      if (kTokens <= kBoxTokens || !params.in_boxes) {
-        tokens.copy(params, slabs, step);
-      } else if (is_first_warp && ptx::elect_one()) {
-        load_boxes<kTokens, F::step_slabs(kTile)>(params, tile, slabs, step, ring.full());
+      for (int step = 0; step < steps; ++step, ring.advance()) {
+        fill(shared + ring.slot * kStageBytes + kWeightBytes, step);
+        if (step + 1 + params.release_lead == steps && is_last()) ptx::release_next_kernel();
       }
-      scales.copy(params, ring, step);
-      ptx::arrive_after_copies(ring.full());
-      if (step + 1 + params.release_lead == steps && is_last()) ptx::release_next_kernel();
+    };
+    if constexpr (F::rounds_tokens({kRows, kTokens})) {
+      const uint32_t start = row_of_x<kTokens>(params, tile.origin, 0) * params.x_stride;
+      RoundedToken<typename F::template Scales<kRows, kTokens>> token{params.x + start};
+      for_each_step([&](uint32_t slab, int step) { token.copy(params, ring, slab, step); });
+    } else {
+      const GatheredTokens<kTokens, F::step_slabs(kTile), kWarps> tokens(params, tile, thread);
+      const auto scales = scales_of<F, kRows, kTokens, 32 * kWarps>(params, tile, thread);
+      for_each_step([&](uint32_t slabs, int step) {
+        ring.wait_until_empty("an empty stage for an expert's tokens");
+        if (kTokens <= kBoxTokens || !params.in_boxes) {
+          tokens.copy(params, slabs, step);
+        } else if (is_first_warp && ptx::elect_one()) {
+          load_boxes<kTokens, F::step_slabs(kTile)>(params, tile, slabs, step, ring.full());
+        }
+        scales.copy(params, ring, step);
+        ptx::arrive_after_copies(ring.full());
+      });
     }
   });
   ptx::wait_for_previous_kernel();
   ptx::release_next_kernel();
+  ptx::wait_for_copies();
+}
+
+template <class F, int kRows, int kTokens>
+__device__ __forceinline__ void load_scales(const GroupedParams& params, Ring ring) {
+  if (!params.sorted_long_ago || !params.first.constant_weight) ptx::wait_for_previous_kernel();
+  for_each_tile<F, kRows, kTokens>(params, [&](const GroupedTile& tile, auto) {
+    const auto scales = scales_of<F, kRows, kTokens, 32>(params, tile, ptx::lane());
+#pragma unroll 1
+    for (int step = 0; step < params.first.steps.size; ++step, ring.advance()) {
+      ring.wait_until_empty("an empty stage for an expert's scales");
+      scales.copy(params, ring, step);
+      ptx::arrive_after_copies(ring.full());
+    }
+  });
   ptx::wait_for_copies();
 }
 
@@ -139,7 +172,8 @@ __device__ __forceinline__ void multiply(const GroupedParams& params, uint32_t s
       0};
 
   ptx::wait_for_previous_kernel();
-  for_each_tile<F, kRows, kTokens>(params.tiles, [&](const GroupedTile& tile, auto) {
+  if constexpr (kTokens == kUnsortedWidth) prepare_sum(params, Sums::kThreads);
+  for_each_tile<F, kRows, kTokens>(params, [&](const GroupedTile& tile, auto) {
     if (Sums::kWarpgroupTokens > 0 && warp / 4 * Sums::kWarpgroupTokens >= tile.tokens())
       return pass_tile(run, ring, warp);
     // All that a format reads of the expert's product.
@@ -179,9 +213,13 @@ __global__ void __maxnreg__(gemm::registers_at_launch(F::footprint({kRows, kToke
 
   if (warp >= kMultiplyWarps) {
     if constexpr (kFootprint.moves_registers()) ptx::shrink_registers<kLoaderRegisters>();
-    warp == kMultiplyWarps
-        ? load_weights<F, kRows, kTokens>(params, shared, ring)
-        : gather<F, kRows, kTokens, kGatherWarps>(params, shared, ring, threadIdx.x - 32 * (kMultiplyWarps + 1));
+    if (warp == kMultiplyWarps) {
+      load_weights<F, kRows, kTokens>(params, shared, ring);
+    } else if (F::rounds_tokens({kRows, kTokens}) && warp == kMultiplyWarps + kGatherWarps) {
+      load_scales<F, kRows, kTokens>(params, ring);
+    } else {
+      gather<F, kRows, kTokens, kGatherWarps>(params, shared, ring, threadIdx.x - 32 * (kMultiplyWarps + 1));
+    }
   } else {
     if constexpr (kFootprint.moves_registers()) ptx::grow_registers<kFootprint.registers>();
     multiply<F, kRows, kTokens>(params, shared, ring, warp);
@@ -204,8 +242,8 @@ Kernel compile() {
 
 template <class Format, class F = Grouped<Format>>
 std::vector<Kernel> compile_decoded() {
-  return {compile<F, 64, 16>(), compile<F, 128, 32>(), compile<F, 128, 64>(), compile<F, 128, 128>(),
-          compile<F, 128, 192>()};
+  return {compile<F, 64, kUnsortedWidth>(), compile<F, 64, 16>(),  compile<F, 128, 32>(), compile<F, 128, 64>(),
+          compile<F, 128, 128>(),           compile<F, 128, 192>()};
 }
 
 }  // namespace fastbackend::experts

@@ -24,8 +24,8 @@ struct SixteenBits : Grouped<gemm::SixteenBitFormat> {
 
 std::vector<Kernel> sixteen_bits() {
   using F = SixteenBits;
-  return {compile<F, 64, 16>(),   compile<F, 128, 32>(),  compile<F, 128, 64>(),
-          compile<F, 128, 128>(), compile<F, 256, 128>(), compile<F, 128, 256>()};
+  return {compile<F, 64, kUnsortedWidth>(), compile<F, 64, 16>(),   compile<F, 128, 32>(), compile<F, 128, 64>(),
+          compile<F, 128, 128>(),           compile<F, 256, 128>(), compile<F, 128, 256>()};
 }
 
 }  // namespace fastbackend::experts

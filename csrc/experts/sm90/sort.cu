@@ -18,16 +18,16 @@ __device__ inline void for_each_pair(const SortParams& params, Range pairs, Use 
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
       const int pair = first + i * blockDim.x;
-      ids[i] = pair < pairs.end ? params.ids[pair] : -1;
+      ids[i] = pair < pairs.end ? params.choices.ids[pair] : -1;
     }
-    if (params.expert_map) {
+    if (params.choices.expert_map) {
 #pragma unroll
-      for (uint32_t& id : ids) id = id < params.id_count ? params.expert_map[id] : -1;
+      for (uint32_t& id : ids) id = id < params.choices.id_count ? params.choices.expert_map[id] : -1;
     }
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
       const int pair = first + i * blockDim.x;
-      if (pair < pairs.end) use(pair, ids[i] < params.experts ? static_cast<int>(ids[i]) : -1);
+      if (pair < pairs.end) use(pair, ids[i] < params.choices.experts ? static_cast<int>(ids[i]) : -1);
     }
   }
 }
@@ -35,10 +35,8 @@ __device__ inline void for_each_pair(const SortParams& params, Range pairs, Use 
 __device__ inline void prefetch_row(const SortParams& params, int index) {
   const Prefetch& prefetch = params.prefetch;
   if (index >= prefetch.rows) return;
-  const int pair = index / prefetch.expert_rows;
-  uint32_t id = params.ids[pair];
-  if (params.expert_map) id = id < params.id_count ? params.expert_map[id] : -1;
-  if (id >= params.experts) return;
+  const int pair = index / prefetch.expert_rows, id = params.choices.expert_of(pair);
+  if (id < 0) return;
   const char* row = prefetch.weights + (index + (int64_t{id} - pair) * prefetch.expert_rows) * prefetch.row_stride;
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(row), "r"(prefetch.bytes) : "memory");
 }
@@ -70,8 +68,8 @@ __global__ void __launch_bounds__(kMostThreads) sort_kernel(const __grid_constan
     return round_blocks(params.rounding, {other * warps + warp, params.rounders * warps});
   }
 
-  const Range slice = {cta * params.slice, lesser((cta + 1) * params.slice, params.pairs)};
-  for_each_pair(params, {0, params.pairs}, [&](int pair, int chosen) {
+  const Range slice = {cta * params.slice, lesser((cta + 1) * params.slice, params.choices.pairs)};
+  for_each_pair(params, {0, params.choices.pairs}, [&](int pair, int chosen) {
     if (chosen >= 0) atomicAdd((pair < slice.begin ? earlier : later) + chosen, 1);
   });
   __syncthreads();
@@ -104,9 +102,10 @@ __global__ void __launch_bounds__(kMostThreads) sort_kernel(const __grid_constan
 void sort(SortParams params, Queue queue) {
   constexpr int kSlice = 2048, kMostSorters = 32;
   // A thread for each expert.
-  const int threads = clamp(32 * ceil_div(greater(params.experts, params.pairs / 2), 32), 128, kMostThreads);
-  params.slice = greater(kSlice, ceil_div(params.pairs, kMostSorters));
-  params.sorters = ceil_div(params.pairs, params.slice);
+  const int threads =
+      clamp(32 * ceil_div(greater(params.choices.experts, params.choices.pairs / 2), 32), 128, kMostThreads);
+  params.slice = greater(kSlice, ceil_div(params.choices.pairs, kMostSorters));
+  params.sorters = ceil_div(params.choices.pairs, params.slice);
   params.rounders = lesser(ceil_div(params.rounding.blocks, threads / 16), 2 * sm_count(queue.device));
   launch<sort_kernel>({params.sorters + params.rounders + ceil_div(params.prefetch.rows, threads), threads}, params,
                       queue);

@@ -53,10 +53,12 @@ struct GroupedTiles {
   FB_ANYWHERE GroupedTile tile_of(int unit, Band band, TileShape tile, int grain) const {
     const uint32_t width = ceil_div(band.tokens, tile.tokens), within = unit - band.first_tile * row_tiles;
     if (width == 1) return {band.expert, {int(within) * tile.rows, band.first_token, band.first_token + band.tokens}};
-    const int along = within / width;
-    const Range grains = EvenParts::of(ceil_div(band.tokens, grain), width).part(within - along * width);
+    const uint32_t along = within / width, place = within - along * width;
+    // The parts turn by the golden ratio, or a CTA that takes every 132nd unit could get only the longer ones.
+    const uint32_t part = place + (uint64_t{(unit - place) * 0x9e3779b9} * width >> 32);
+    const Range grains = EvenParts::of(ceil_div(band.tokens, grain), width).part(part < width ? part : part - width);
     return {band.expert,
-            {along * tile.rows, band.first_token + grains.begin * grain,
+            {int(along) * tile.rows, band.first_token + grains.begin * grain,
              band.first_token + lesser(grains.end * grain, band.tokens)}};
   }
 };

@@ -29,7 +29,7 @@ namespace fastbackend {
 int sm_count(int device) { return device; }
 Chip chip_of(int) { return Chip::kBlackwell; }
 
-CUtensorMap tensor_map(void* data, const std::array<Dimension, 4>& dimensions, bool) {
+CUtensorMap tensor_map(void* data, const std::array<Dimension, 4>& dimensions, Box) {
   int64_t words[16] = {-reinterpret_cast<int64_t>(data)};
   for (int i = 0; i < 4; ++i) {
     words[1 + i] = dimensions[i].size, words[5 + i] = dimensions[i].stride, words[9 + i] = dimensions[i].box;
