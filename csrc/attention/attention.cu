@@ -1,6 +1,4 @@
 #include <bit>
-#include <cstdlib>
-#include <string_view>
 
 #include "attention/params.h"
 #include "attention/plan/batch.h"
@@ -26,12 +24,14 @@ CUtensorMap query_map(const Tensor<3>& q, const Packing& packing, int box_tokens
                               {q.size[0], q.stride[0], box_tokens}}});
 }
 
-CUtensorMap cache_map(const Problem& problem, Tensor<4> cache, int box_keys) {
+CUtensorMap cache_map(const Problem& problem, Tensor<4> cache, int box_keys, int box_channels = kSlabColumns) {
   if (problem.scales.e4m3) cache = in_pairs(cache);
-  return tensor_map(cache.data, {{{cache.size[3], 1, kSlabColumns},
-                                  {cache.size[1], cache.stride[1], problem.in_runs ? 1 : box_keys},
-                                  {cache.size[2], cache.stride[2]},
-                                  {cache.size[0], cache.stride[0], problem.in_runs ? box_keys : 1}}});
+  return tensor_map(cache.data,
+                    {{{cache.size[3], 1, box_channels},
+                      {cache.size[1], cache.stride[1], problem.in_runs ? 1 : box_keys},
+                      {cache.size[2], cache.stride[2]},
+                      {cache.size[0], cache.stride[0], problem.in_runs ? box_keys : 1}}},
+                    Box::kInSlab);
 }
 
 template <class Element, class Stored>
@@ -41,11 +41,6 @@ void launch_hopper(const Params& params, bool listed, Width width, Queue queue) 
 }
 
 }  // namespace
-
-bool experiments_are_on() {
-  const char* value = std::getenv("FASTBACKEND_EXPERIMENTAL");
-  return value && std::string_view(value) == "1";
-}
 
 void run(const Problem& problem, Queue queue) {
   const Geometry& geometry = problem.geometry;
@@ -72,6 +67,11 @@ void run(const Problem& problem, Queue queue) {
   if (!empty_cache) {
     params.k_map = cache_map(problem, problem.k_cache, 1 << params.box_shift);
     params.v_map = cache_map(problem, problem.v_cache, 1 << params.box_shift);
+    const int tail = geometry.head_size - kSlabColumns;
+    if (tail > 0 && geometry.head_size <= kMostTailedChannels && !problem.scales.e4m3) {
+      params.k_tail_map = cache_map(problem, problem.k_cache, 1 << params.box_shift, tail);
+      params.v_tail_map = cache_map(problem, problem.v_cache, 1 << params.box_shift, tail);
+    }
   }
   params.band = geometry.band;
   params.packing = packing;

@@ -134,7 +134,8 @@ __device__ inline void load_step(const Params& params, const CUtensorMap& map, u
   // A box with no page is left out, because TMA is several times slower at filling in zeros than at copying.
   const uint32_t present = __ballot_sync(ptx::kAllLanes, pages >= 0) >> box % 32;
   const int keys_present = __popc(present & ((1 << (S::kKeys >> params.box_shift)) - 1)) << params.box_shift;
-  if (ptx::elect_one()) ring.full().arrive_expecting(keys_present * S::kStoredSlabs * kSlabRowBytes);
+  const int key_bytes = S::kHasTail ? 2 * params.head_size : S::kStoredSlabs * kSlabRowBytes;
+  if (ptx::elect_one()) ring.full().arrive_expecting(keys_present * key_bytes);
 #pragma unroll 1
   for (int row = 0; row < S::kKeys; row += box_keys, key += box_keys, ++box) {
     const int page = __shfl_sync(ptx::kAllLanes, pages, box % 32);
@@ -142,7 +143,10 @@ __device__ inline void load_step(const Params& params, const CUtensorMap& map, u
     if (page >= 0 && ptx::elect_one()) {
 #pragma unroll
       for (int slab = 0; slab < S::kStoredSlabs; ++slab) {
-        ptx::tma_load(to + slab * S::kKeySlabBytes, map, box_at(params, slab, key, kv_head, page), ring.full(), policy);
+        const bool is_tail = S::kHasTail && slab > 0;
+        const CUtensorMap& from = !is_tail ? map : &map == &params.k_map ? params.k_tail_map : params.v_tail_map;
+        ptx::tma_load(to + slab * S::kKeySlabBytes, from, box_at(params, slab, key, kv_head, page), ring.full(),
+                      policy);
       }
     }
   }

@@ -9,6 +9,7 @@ namespace fastbackend::attention {
 struct Params {
   CUtensorMap q_tile_map, q_token_map;  // channel, head in its group, KV head, token
   CUtensorMap k_map, v_map;             // channel, token in its page, KV head, page
+  CUtensorMap k_tail_map, v_tail_map;   // the same, for a kernel that loads only what a head has of its second slab
   WorkList* list;
   const int* block_table;
   int64_t table_stride;
@@ -34,8 +35,8 @@ struct Params {
   CacheScales scales;
 };
 
-// Whether to run the kernels that have not been timed beside the ones that they would replace.
-bool experiments_are_on();
+// Wide tiles of 16-bit heads up to this size, under a band, have a kernel that leaves out the other channels.
+constexpr int kMostTailedChannels = 96;
 
 struct BandMask;
 struct ListedMask;

@@ -202,12 +202,13 @@ def test_a_head_too_large_for_this_gpu_is_refused():
 @pytest.mark.gpu
 @pytest.mark.hopper
 @pytest.mark.parametrize("dtype", DTYPES, ids=name_of)
-@pytest.mark.parametrize("size", [72, 80, 96])
+@pytest.mark.parametrize("size", [72, 80, 88, 96])
 @pytest.mark.parametrize("requests", [MIXED, SPLIT], ids=["mixed", "split"])
-def test_the_kernel_for_heads_up_to_96_leaves_out_only_zeros(monkeypatch, requests, size, dtype):
-    batch = Batch("cuda", requests, (6, 2), size, dtype=dtype, padding=3)
-    monkeypatch.setenv("FASTBACKEND_EXPERIMENTAL", "0")
-    padded = batch.run(max_query_len=1 << 20)[0]
-    monkeypatch.setenv("FASTBACKEND_EXPERIMENTAL", "1")
+def test_heads_up_to_96_ignore_what_shared_memory_held(requests, size, dtype):
+    """Their kernel loads nothing into the channels that the call before has left NaN in, on every SM."""
+    batch, before = Batch("cuda", requests, (6, 2), size, dtype=dtype, padding=3), Batch("cuda", [(512, 512)] * 16)
+    before.store(k=torch.nan, v=torch.nan)
     batch.check()
-    assert_same_bits(batch.run(max_query_len=1 << 20)[0], padded)
+    clean, plan = batch.run(max_query_len=1 << 20)[0], batch.plan()
+    assert before.run()[0].isnan().all()
+    assert_same_bits(batch.run(plan=plan, max_query_len=1 << 20)[0], clean)

@@ -101,6 +101,7 @@ struct Arrays {
 struct Batch {
   Geometry geometry;
   Lengths lengths;
+  Width width;
   TileShape shape;
   Packing packing;
   Costs costs;
@@ -119,6 +120,7 @@ struct Batch {
     const int rows = memory.rows(geometry) - geometry.batch_invariant * workers * shape.rows;
     Batch batch = {.geometry = geometry,
                    .lengths = lengths,
+                   .width = width,
                    .shape = shape,
                    .packing = Packing::make(shape, geometry.heads / geometry.kv_heads),
                    .costs = Costs::of(shape, geometry.head_size),
@@ -147,6 +149,9 @@ struct Batch {
 
   FB_ANYWHERE Range rows_of(int request) const { return lengths.rows_of(geometry, request); }
   FB_ANYWHERE int keys_of(int request) const { return lengths.keys_of(geometry, request); }
+
+  // With so few rows, its items only wait for memory.
+  FB_ANYWHERE bool streams(const Entry& entry) const { return entry.tokens * packing.heads <= 32; }
 
   // A run's rows see all of its keys, whatever the mask.
   FB_ANYWHERE bool is_masked(const Entry& entry) const { return geometry.listed && entry.kind != Kind::kShared; }

@@ -45,6 +45,7 @@ struct Trial {
   uint32_t items, pieces, slots;
   uint32_t most_pieces, most_rows;           // of a cut tile
   uint32_t big_items, big_steps, least_big;  // of pieces that are more than half of the limit
+  uint32_t early_items;                      // small ones that stream, and so go out among the big ones
 
   FB_ANYWHERE static Trial empty() { return {.least_big = UINT_MAX}; }
 
@@ -64,6 +65,8 @@ struct Trial {
       big_items += tiles * cut;
       big_steps += tiles * entry.shortest;
       least_big = lesser(least_big, least);
+    } else if (batch.width == kWide && batch.streams(entry)) {
+      early_items += tiles * cut;
     }
   }
 
@@ -72,6 +75,7 @@ struct Trial {
     team.add(total.items, items), team.add(total.pieces, pieces), team.add(total.slots, slots);
     team.raise(total.most_pieces, most_pieces), team.raise(total.most_rows, most_rows);
     team.add(total.big_items, big_items), team.add(total.big_steps, big_steps), team.lower(total.least_big, least_big);
+    team.add(total.early_items, early_items);
   }
 
   // The time is at least the total spread evenly, at least the longest piece, and at least the waves of big pieces.
@@ -86,7 +90,9 @@ struct Trial {
     const int full_waves = (big_items - 1) / batch.workers;
     const float length = full_waves ? least_big : limit;
     const float last_step = greater(costs.lone_step, costs.busy_step * (big_items / workers - full_waves));
-    return greater(time, full_waves * (length * costs.busy_step + overhead) + length * last_step + overhead + crowding);
+    const bool starts_late = full_waves == 0 && big_items + early_items > static_cast<uint32_t>(batch.workers);
+    const float before = starts_late ? costs.busy_step + overhead : full_waves * (length * costs.busy_step + overhead);
+    return greater(time, before + length * last_step + overhead + crowding);
   }
 
   FB_ANYWHERE float merge_by_last_time(const Batch& batch) const {

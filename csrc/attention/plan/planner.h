@@ -56,7 +56,6 @@ class Planner {
 
  private:
   static constexpr int kStripes = 32;
-  static constexpr int kStreamingRows = 32;  // an entry with no more only waits for memory
 
   FB_ANYWHERE void clear(int i) {
     static_assert(kOctaves * kBucketsInOctave <= kMaxPieces / 2);
@@ -153,8 +152,7 @@ class Planner {
   FB_ANYWHERE int bucket_of(const Entry& entry) const {
     int length = ceil_div(entry.shortest + entry.longest, entry.pieces), octave = 0;
     for (; length >= 2 * kBucketsInOctave; length /= 2) ++octave;
-    const bool streaming = entry.tokens * batch_.packing.heads <= kStreamingRows;
-    return (octave + streaming * kOctaves / 2) * kBucketsInOctave + length;
+    return (octave + batch_.streams(entry) * kOctaves / 2) * kBucketsInOctave + length;
   }
 
   template <class Team>

@@ -16,6 +16,7 @@ struct Layout {
   static constexpr int kSlabs = kChannels / kSlabColumns;
   static constexpr bool kE4m3 = false;
   static constexpr int kStoredSlabs = kSlabs;
+  static constexpr bool kHasTail = false;
   static constexpr int kRows = tile_shape(kWide, kChannels, Chip::kBlackwell).rows;
   static constexpr int kKeys = tile_shape(kWide, kChannels, Chip::kBlackwell).keys;
   static constexpr int kStages = kChannels == 64 ? 4 : 2;  // of K, and as many of V

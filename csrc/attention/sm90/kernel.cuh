@@ -42,6 +42,7 @@ __global__ void __launch_bounds__(S::kThreads, S::kCtasPerSm) attention_kernel(c
     if (S::kE4m3 && warp == 2) shared.loaded_v_ring().init(1);
     ptx::fence_barrier_init();
   }
+  if constexpr (S::kHasTail) zero_key_tails(shared);
   __syncthreads();
 
   if (warp < 4) {
@@ -76,8 +77,8 @@ void launch_sm90(const Params& params, Width width, Queue queue) {
   const int channels = padded_head_size(params.head_size);
   // Narrow tiles only wait for memory, so shorter MMAs would not help them.
   if constexpr (std::is_same_v<Element, Stored> && std::is_same_v<Mask, BandMask>) {
-    if (width == kWide && channels == 128 && params.head_size <= 96 && experiments_are_on())
-      return launch_shape<Shape<Element, Stored, Mask, kWide, 96>>(params, queue);
+    if (width == kWide && channels == 128 && params.head_size <= kMostTailedChannels)
+      return launch_shape<Shape<Element, Stored, Mask, kWide, kMostTailedChannels>>(params, queue);
   }
   if (channels == 64) return launch_width<Element, Stored, Mask, 64>(params, width, queue);
   if (channels == 128) return launch_width<Element, Stored, Mask, 128>(params, width, queue);

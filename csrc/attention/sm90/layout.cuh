@@ -19,6 +19,8 @@ struct Shape {
   using Weight = std::conditional_t<kE4m3, Fp16, Element>;           // both operands of PV
   static constexpr int kChannels = padded_head_size(kMostChannels);  // in memory
   static constexpr int kUsedChannels = kMostChannels;                // by the MMAs
+  // Then the second slab is loaded only as far as the head goes. TMA is slow to fill the rest with zeros.
+  static constexpr bool kHasTail = kUsedChannels < kChannels;
   static constexpr int kSlabs = kChannels / kSlabColumns;
   static constexpr int kStoredSlabs = kE4m3 ? ceil_div(kSlabs, 2) : kSlabs;
   static constexpr int kRows = tile_shape(kWidth, kChannels).rows;

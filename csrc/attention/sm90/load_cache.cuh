@@ -18,6 +18,17 @@ struct CountedTickets : TicketCounter {
   }
 };
 
+// Run by all threads. Q's zeros would not cancel a NaN in the channels of K that are never loaded. Those of V reach
+// only channels of the output that are never stored.
+template <class S>
+__device__ inline void zero_key_tails(Shared<S> shared) {
+  for (int slot = 0; slot < S::kStages; ++slot) {
+    for (int at = 16 * threadIdx.x; at < S::kKeySlabBytes; at += 16 * S::kThreads)
+      ptx::zero_shared_16_bytes(shared.k(slot) + S::kKeySlabBytes + at);
+  }
+  ptx::fence_async_proxy();
+}
+
 // Run by one warp for K and one for V. The lanes look up 32 pages at a time.
 template <class S>
 __device__ void load_cache(const Params& params, Shared<S> shared, bool keys) {

@@ -45,16 +45,17 @@ __device__ inline void exponentiate(const float (&scores)[kCount], const float (
 }
 
 // The base-2 logarithms that a step's largest weight may have. When it leaves them, the row's base moves so that it has
-// kTarget. bf16 has fp32's exponents. fp16 has few, and would lose small weights that matter if a large one has a value
-// of zero, as an attention sink does. So there the base also follows the logits down, while the fp32 sums have room.
+// kTarget. bf16 has fp32's exponents, and starts low to leave room for sharp logits. fp16 has few, and would lose small
+// weights that matter if a large one has a value of zero, as an attention sink does. So there the base also follows the
+// logits down, while the fp32 sums have room.
 template <class Element>
 struct WeightRange {
   static constexpr bool kFollowsDown = std::is_same_v<Element, Fp16>;
-  static constexpr int kHighest = kFollowsDown ? 15 : 64, kTarget = kFollowsDown ? 5 : 0, kLowest = -12;
+  static constexpr int kHighest = kFollowsDown ? 15 : 80, kTarget = kFollowsDown ? 5 : -24, kLowest = -12;
   static constexpr int kLargestSum = 100;
 
   // Whether a thread's sum of at most 32 weights leaves any doubt. The margin is for rounding.
-  __device__ static bool may_be_high(float sum) { return sum > static_cast<float>(1ull << (kHighest - 1)); }
+  __device__ static bool may_be_high(float sum) { return sum > __int_as_float((127 + kHighest - 1) << 23); }
   __device__ static bool may_be_low(float sum) { return sum < 64.0f / (1 << -kLowest); }
 };
 
