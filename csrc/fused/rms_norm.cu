@@ -40,12 +40,15 @@ __global__ void __launch_bounds__(kBlockThreads) rms_norm_kernel(const __grid_co
     }
   };
 
-  ptx::release_next_kernel();
+  // With few rows, the next GEMM gains by loading weights early. With more, waiting kernels crowd onto a few SMs.
+  const bool releases_early = norm.x.size[0] <= 128;
+  if (releases_early) ptx::release_next_kernel();
   for (int i = 0; row.index == 0 && row.column(i) < row.length; ++i) {
     ptx::prefetch_to_l2(static_cast<const Element*>(norm.weight) + row.column(i));
     if (norm.input_weight) ptx::prefetch_to_l2(static_cast<const Element*>(norm.input_weight) + row.column(i));
   }
   ptx::wait_for_previous_kernel();
+  if (!releases_early) ptx::release_next_kernel();
 
   // Every load is issued before the first store, which could alias it.
   uint4 inputs[kVectors] = {}, residuals[kVectors] = {}, weights[kVectors] = {};
