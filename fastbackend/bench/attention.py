@@ -94,7 +94,7 @@ def ours(batch: Batch) -> Contender:
             plan=plan, out=out, max_query_len=longest, softcap=case.softcap, window=pattern.window, sinks=batch.sinks,
         )  # fmt: skip
 
-    return Contender(call, gpu_plan=lambda _: make_plan(out=plan))
+    return Contender(call, gpu_plan=lambda _: make_plan(out=plan), tolerance=case.tolerance)
 
 
 def _our_encoder(batch: Batch, out: Tensor) -> Contender:

@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from fastbackend.bench import timing
 from fastbackend.bench.masks import MOST_TREE_TOKENS, Pattern
+from fastbackend.bench.measure import TOLERANCE
 from fastbackend.bench.pool import Pool
 
 PAGE_SIZE = 16
@@ -112,6 +113,11 @@ class AttentionCase(NamedTuple):
     @property
     def is_decode(self) -> bool:
         return not self.pattern.encoder and (max(self.queries) <= _MOST_DECODE_QUERIES or bool(self.pattern.branches))
+
+    @property
+    def tolerance(self) -> float:
+        """Tensor cores keep about 14 bits of a sum of e4m3 products, so a logit's error grows with its size."""
+        return TOLERANCE + self.fp8 * self.q_scale * self.head_size / 2**15
 
     def _bounds(self) -> Iterator[tuple[int, int, Tensor, Tensor]]:
         """For each size of request: how many there are, their keys, and `Pattern.bounds`."""

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from fastbackend.bench.batch import AttentionCase, Batch
-from fastbackend.bench.measure import TOLERANCE, Contender
+from fastbackend.bench.measure import Contender
 
 # With an e4m3 cache, FlashAttention rounds the softmax weights to e4m3 too.
-_FP8_TOLERANCE = 0.2
+_E4M3_WEIGHTS = 0.17
 _GRAPH_SPLITS = 32  # FA3's bound under vLLM's full CUDA graphs; 0 leaves the choice to the kernel
 
 
@@ -102,7 +102,7 @@ def _paged(batch: Batch, version: int) -> Contender:
         return out
 
     host_plan = None if cut is None else lambda _: cut()
-    return Contender(call, plan if version == 3 else None, host_plan, _FP8_TOLERANCE if case.fp8 else TOLERANCE)
+    return Contender(call, plan if version == 3 else None, host_plan, case.tolerance + case.fp8 * _E4M3_WEIGHTS)
 
 
 def _encoder(batch: Batch) -> Contender:
@@ -155,7 +155,7 @@ def _tree(batch: Batch) -> Contender:
         merge(out, *before, *within)
         return out
 
-    return Contender(call, tolerance=_FP8_TOLERANCE if case.fp8 else TOLERANCE)
+    return Contender(call, tolerance=case.tolerance + case.fp8 * _E4M3_WEIGHTS)
 
 
 def triton(batch: Batch) -> Contender:
