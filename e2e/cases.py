@@ -71,7 +71,7 @@ def _moe(write, kind="", fused=("RoPE+KV write", "add+RMSNorm"), variables=None,
     # The default of vLLM 0.36 would first have to be compiled.
     triton = {"moe_backend": "triton"} if ENGINE == "vllm" and kind in ("", "FP8") else {}
     defaults = {"scenarios": _SHORT, "takes": takes, "experts": True, "stock_arguments": triton}
-    return Case(write, variables={"FASTBACKEND_EXPERIMENTAL": "1"} | (variables or {}), **defaults | settings)
+    return Case(write, variables=variables or {}, **defaults | settings)
 
 
 def _fp8_moe(form):
@@ -212,7 +212,7 @@ _CASES = {
 }
 _FP8_CACHE = {"kv_cache_dtype": "fp8"}
 _ENCODER = {"scenarios": (scenarios.embed,), "takes": ("attention x2", "linear"), "all_ours": False}
-_EXPERIMENTAL_ATTENTION = {
+_CASES |= {
     # Transformers always scales the queries of a layer without RoPE, and vLLM by itself only in a long context.
     "llama4": Case(
         _random("llama4"),
@@ -231,10 +231,6 @@ _EXPERIMENTAL_ATTENTION = {
     **{name: Case(partial(write_encoder, name), **_ENCODER) for name in ("bert", "modernbert")},
     "gemma3-fp8-cache": Case(_random("gemma3"), _FP8_CACHE, fp8=True, factor=2.0),
     "qwen3.5-fp8-cache": _CASES["qwen3.5"]._replace(arguments=_CASES["qwen3.5"].arguments | _FP8_CACHE, fp8=True),
-}
-_CASES |= {
-    name: case._replace(variables=case.variables | {"FASTBACKEND_EXPERIMENTAL": "1"})
-    for name, case in _EXPERIMENTAL_ATTENTION.items()
 }
 # SGLang ignores Mistral's window, so that stock itself would fail there.
 _IN_SGLANG = (
@@ -257,8 +253,7 @@ _SGLANG_ATTENTION = {
 }
 CASES = _CASES if ENGINE == "vllm" else {name: _CASES[name] for name in _IN_SGLANG}
 if ENGINE == "sglang":
-    for name, case in _SGLANG_ATTENTION.items():
-        CASES[name] = case._replace(variables={"FASTBACKEND_EXPERIMENTAL": "1"})
+    CASES |= _SGLANG_ATTENTION
     CASES |= {name: _CASES[name] for name in ("moe-qwen3", "moe-gpt-oss", "moe-mixtral", "moe-awq")}
     CASES |= {name: _CASES[name] for name in ("moe-fp8-blocks", "moe-fp8-channels", "moe-packed-reload")}
     # In graphs, these three run their shared expert on another stream than the routed ones.

@@ -3,7 +3,7 @@
 import re
 
 _FLASH_ATTENTION = re.compile(r"flash::|FlashAttn")
-_CUBLAS = re.compile(r"nvjet|cublas|xmma|cutlass|gemm|gemv|splitKreduce", re.IGNORECASE)
+_CUBLAS = re.compile(r"nvjet|cublas|xmma|cutlass|gemm(?!a)|gemv|splitKreduce", re.IGNORECASE)
 # Inductor names these after the ops around them, which can include a GEMM that they do not compute. FlashInfer's
 # norms can be written in CUTLASS's Python.
 _ELEMENTWISE_OR_REDUCTION = re.compile(r"triton_(poi|red|per)_|.*flashinfer.*norm")

@@ -8,7 +8,7 @@ from environment import SMOLLM2
 from safetensors.torch import load_file, save_file
 
 IMAGE_TOKENS = 144  # More than a tile of queries, and fewer than the window, past which vLLM drops an image's range.
-_SIZES = {"vocab_size": 8192, "num_hidden_layers": 2, "hidden_size": 768, "intermediate_size": 1536}
+_SIZES = {"vocab_size": 49152, "num_hidden_layers": 2, "hidden_size": 768, "intermediate_size": 1536}
 _SIZES |= {"num_attention_heads": 12, "max_position_embeddings": 2048, "pad_token_id": 0}
 _ENCODERS = {
     "bert": _SIZES,
@@ -42,7 +42,8 @@ def write_encoder(model_type, folder, device):
     (folder / "1_Pooling").mkdir()
     (folder / "1_Pooling/config.json").write_text(json.dumps({"pooling_mode_mean_tokens": True}))
     sizes = {"max_model_len": 2048, "max_num_batched_tokens": 2048}  # An encoder's prompt takes one step.
-    return {"model": str(folder), "skip_tokenizer_init": True, "runner": "pooling"} | sizes, folder
+    # vLLM can score pairs with an encoder, and does not start without a tokenizer for that.
+    return {"model": str(folder), "tokenizer": SMOLLM2, "runner": "pooling"} | sizes, folder
 
 
 def write_gemma3_with_tower(folder, device):

@@ -27,7 +27,8 @@ from fastbackend.compare.trace import graph_replays
 SCORED = [(name, scenario) for name, case in CASES.items() for scenario in case.scenarios if scenario is not embed]
 # The others are about a feature, not about rounding.
 _WITH_STOCK = ("smollm2", "ngram", "invariant", "lora", "fp8-online", "fp8-tensors", "fp8-static", "fp8-channels")
-_WITH_STOCK += ("fp8-blocks", "w4a16", *CONFIGS)
+# SGLang's default backend has no chunks for Llama4ForCausalLM.
+_WITH_STOCK += ("fp8-blocks", "w4a16", *(name for name in CONFIGS if (ENGINE, name) != ("sglang", "llama4")))
 _WITH_STOCK += (*(f"moe-{family}" for family in MIXTURES), "moe-fp8-blocks", "moe-fp8-channels")
 _WITH_STOCK += ("gemma3-text-only", "vision-tower", "gemma3-fp8-cache", "qwen3.5-fp8-cache")
 # SGLang's default backend treats images as causal.

@@ -18,13 +18,13 @@ import fastbackend
 from fastbackend.bench.models import resolve_model
 from fastbackend.cli import doctor, main
 from fastbackend.doctor import installation, layers
-from fastbackend.doctor.families import EXPERIMENTAL_ONLY, FAMILIES, HOPPER_ONLY
+from fastbackend.doctor.families import FAMILIES, HOPPER_ONLY
 from fastbackend.doctor.finding import Finding
 from fastbackend.doctor.self_test import check, select, self_test
 from fastbackend.ops.chips import BLACKWELL, HOPPER, max_head_size
 from fastbackend.ops.tuning import shipped_table_path, user_table_path
 
-ON_BLACKWELL = FAMILIES.keys() - {*HOPPER_ONLY, *EXPERIMENTAL_ONLY}
+ON_BLACKWELL = FAMILIES.keys() - set(HOPPER_ONLY)
 # Stands in for the GPU: a planted family tells it from the reference's "cpu" by name.
 DEVICE = "cpu:0"
 
@@ -98,8 +98,7 @@ def test_families_are_valid_calls_with_repeatable_results(name):
 
 
 @pytest.mark.gpu
-def test_every_family_passes_on_the_gpu(capsys, monkeypatch):
-    monkeypatch.setenv("FASTBACKEND_EXPERIMENTAL", "1")
+def test_every_family_passes_on_the_gpu(capsys):
     status = main(["doctor", "--time-limit", "20"])
     report = capsys.readouterr().out
     assert re.findall(r"^ ok +(\S+) +\d+ results match", report, re.MULTILINE) == list(select([])), report
@@ -192,16 +191,6 @@ def test_variables(machine, monkeypatch, name, value, status, said):
     monkeypatch.setenv(name, value)
     got, report = machine.doctor()
     assert got == status and said in report, report
-
-
-def test_experimental_kernels_are_tested_under_the_switch_or_by_name(machine, monkeypatch):
-    def tested(*arguments):
-        return set(re.findall(r"ok (\S+) tested", machine.doctor(*arguments)[1]))
-
-    assert FAMILIES.keys() - tested() == set(EXPERIMENTAL_ONLY)
-    assert tested("--only", "attention-masks") == {"attention-masks"}
-    monkeypatch.setenv("FASTBACKEND_EXPERIMENTAL", "1")
-    assert tested() == FAMILIES.keys()
 
 
 def test_every_variable_that_the_package_reads_is_checked():

@@ -2,7 +2,7 @@
 
 import pytest
 
-from fastbackend.engines.support import EXPERIMENTAL_SM100, chip_objection, experimental_objection, head_size_objection
+from fastbackend.engines.support import EXPERIMENTAL_SM100, chip_objection, head_size_objection
 
 
 @pytest.mark.parametrize(("value", "taken"), [("", {(9, 0)}), ("0", {(9, 0)}), ("1", {(9, 0), (10, 0)})])
@@ -17,13 +17,6 @@ def test_a_mistyped_opt_in_is_refused_on_any_chip(monkeypatch, chip):
     monkeypatch.setenv(EXPERIMENTAL_SM100, "yes")
     with pytest.raises(ValueError, match="must be 0, 1 or empty, got 'yes'"):
         chip_objection(chip)
-
-
-def test_experimental_features_are_taken_only_on_request(monkeypatch):
-    monkeypatch.delenv("FASTBACKEND_EXPERIMENTAL", raising=False)
-    assert "FASTBACKEND_EXPERIMENTAL=1 turns it on" in experimental_objection("experts")
-    monkeypatch.setenv("FASTBACKEND_EXPERIMENTAL", "1")
-    assert experimental_objection("experts") is None
 
 
 def test_head_size_limit_follows_the_chip():

@@ -305,12 +305,9 @@ def test_a_file_of_another_run_is_refused_and_kept(run_sweep, monkeypatch, capsy
         assert run_sweep(cases, "--resume", *options).status == 1 and message in capsys.readouterr().err
         assert (tmp_path / "sweep.json").read_text() == before
 
-    monkeypatch.delenv("FASTBACKEND_EXPERIMENTAL", raising=False)
     run_sweep(SMALL[:1])
     assert_refused("was measured with seed 0, not 5", SMALL, "--seed", "5")
     assert_refused("has cases that this release does not draw", SMALL[1:])
-    monkeypatch.setenv("FASTBACKEND_EXPERIMENTAL", "1")
-    assert_refused("was measured with experimental False, not True", SMALL)
     monkeypatch.setattr(saved, "library_path", lambda: tmp_path / "sweep.json")
     assert_refused("was measured with library", SMALL)
     (tmp_path / "sweep.json").write_text('{"cases": [{"case": "4096x4096 M=1"}]}')

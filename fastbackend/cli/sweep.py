@@ -18,7 +18,6 @@ from fastbackend.bench.sweep.run import Runner
 from fastbackend.bench.sweep.stock import stock_peers
 from fastbackend.bench.sweep.worker import DeadlineError, Worker
 from fastbackend.cli.common import positive, progress_bar, start_benchmark, stdout
-from fastbackend.ops.switches import EXPERIMENTAL, is_on
 
 _UPDATE_SECONDS, _LONGEST_LIMIT = 5, 86_400
 
@@ -101,7 +100,7 @@ def _sweep(args: Namespace) -> None:
         for case in cases:
             print(f"{case}  ({case.kind}; {' or '.join(stock_peers(case.work, args.compiling_peers)) or 'no peer'})")
         return
-    settings = {"gpu": start_benchmark(args), **saved.versions(), "experimental": is_on(EXPERIMENTAL)}
+    settings = {"gpu": start_benchmark(args), **saved.versions()}
     settings |= {name: getattr(args, name) for name in ("seed", "batch_invariant", "compiling_peers")}
     earlier = saved.read(args.json, settings) if args.resume and args.json.exists() else []
     done = {outcome.case.number for outcome in earlier}

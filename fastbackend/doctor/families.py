@@ -244,11 +244,6 @@ FAMILIES: dict[str, Family] = {
     "attention-shared": _shared_prefix,
     "experts": experts_family,
 }
-# These calls have not been made on a GPU, so they wait for the experimental switch.
-EXPERIMENTAL_ONLY = (
-    *("attention-masks", "attention-varlen", "attention-96", "fp8-cache-256"),
-    *("attention-shared", "experts"),
-)
 TUNED = ("experts", *(name for name in FAMILIES if "linear" in name))  # they read the tuning table
 HOPPER_ONLY: tuple[str, ...] = (
     *("fp8-linear", "fp8-cache", "packed-linear", "int4-linear", "fp4-linear"),

@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Callable, Iterator
-from functools import partial
 from importlib import metadata
 
 import torch
@@ -22,7 +21,6 @@ from fastbackend.engines.support import (
 )
 from fastbackend.ops.chips import max_head_size
 from fastbackend.ops.library import entry_point, library_path
-from fastbackend.ops.switches import EXPERIMENTAL, is_on
 from fastbackend.ops.tuning import load_table, user_table_path
 
 # Each engine's group of entry points, and the variable that narrows it to a list of plugins.
@@ -41,7 +39,6 @@ def _check_tuning() -> None:
 VARIABLES: dict[str, Callable[[], object]] = {
     DISABLE: disabled_parts,
     PACK: packs_weights,
-    EXPERIMENTAL: partial(is_on, EXPERIMENTAL),
     EXPERIMENTAL_SM100: experimental_sm100,
     "FASTBACKEND_TUNING": _check_tuning,
 }

@@ -14,10 +14,9 @@ from multiprocessing.process import BaseProcess
 import torch
 
 from fastbackend.bench.measure import mismatch, one_line
-from fastbackend.doctor.families import EXPERIMENTAL_ONLY, FAMILIES, HOPPER_ONLY, Family, Rig
+from fastbackend.doctor.families import FAMILIES, HOPPER_ONLY, Family, Rig
 from fastbackend.doctor.finding import Finding
 from fastbackend.ops.chips import BLACKWELL, max_head_size
-from fastbackend.ops.switches import EXPERIMENTAL, is_on
 
 TIME_LIMIT = 4
 # For what runs none of our kernels: imports, the CUDA context and the reference.
@@ -30,7 +29,6 @@ def select(names: Sequence[str]) -> dict[str, Family]:
     if unknown := [name for name in names if name not in FAMILIES]:
         raise ValueError(f"no kernel family is called {', '.join(unknown)}: name any of {', '.join(FAMILIES)}")
     lacking = HOPPER_ONLY if torch.cuda.is_available() and torch.cuda.get_device_capability() == BLACKWELL else ()
-    lacking += () if is_on(EXPERIMENTAL) else EXPERIMENTAL_ONLY
     return {name: FAMILIES[name] for name in names or FAMILIES if names or name not in lacking}
 
 

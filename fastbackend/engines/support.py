@@ -6,7 +6,7 @@ Nothing here imports an engine.
 import torch
 
 from fastbackend.ops.chips import BLACKWELL, HOPPER, max_head_size
-from fastbackend.ops.switches import EXPERIMENTAL, is_on
+from fastbackend.ops.switches import is_on
 
 EXPERIMENTAL_SM100 = "FASTBACKEND_EXPERIMENTAL_SM100"
 
@@ -23,11 +23,6 @@ MAX_REQUESTS = 16384  # in a plan for attention
 
 def experimental_sm100() -> bool:
     return is_on(EXPERIMENTAL_SM100)
-
-
-def experimental_objection(feature: str) -> str | None:
-    """Keeps with stock what has not yet been shown, in an engine on a GPU, to be as right and no slower."""
-    return None if is_on(EXPERIMENTAL) else f"support for {feature} is experimental: {EXPERIMENTAL}=1 turns it on"
 
 
 def driver_cuda_version() -> tuple[int, int] | None:
@@ -96,9 +91,7 @@ def e4m3_linear_objection(input_size: int) -> str | None:
 
 
 def e4m3_cache_objection(head_size: int) -> str | None:
-    if head_size % 16:
-        return "with an FP8 cache the head size must be a multiple of 16"
-    return experimental_objection("an FP8 cache at head sizes over 128") if head_size > 128 else None
+    return "with an FP8 cache the head size must be a multiple of 16" if head_size % 16 else None
 
 
 def mask_objection(capability: tuple[int, int]) -> str | None:

@@ -2,8 +2,6 @@
 
 import os
 
-EXPERIMENTAL = "FASTBACKEND_EXPERIMENTAL"
-
 
 def is_on(variable: str) -> bool:
     value = os.environ.get(variable, "")

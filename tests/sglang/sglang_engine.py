@@ -65,11 +65,10 @@ class Forked:
 
 
 @contextmanager
-def running(folder, environment, *, spawn=False, disable="", pack=False, experimental=False, **options):
+def running(folder, environment, *, spawn=False, disable="", pack=False, **options):
     """With `spawn`, the processes start as a user's do."""
     log, arguments = folder / "engine.log", ARGUMENTS | {"model": str(folder)} | options
     variables = {"FASTBACKEND_DISABLE": disable} | ({"FASTBACKEND_PACK": "1"} if pack else {})
-    variables |= {"FASTBACKEND_EXPERIMENTAL": "1"} if experimental else {}
     if (ranks := options.get("tp_size", 1)) > 1:  # SGLang would want a NUMA node for each.
         variables |= {"SGLANG_CPU_OMP_THREADS_BIND": "|".join("0" * ranks), "GLOO_SOCKET_IFNAME": "lo"}
     if spawn:

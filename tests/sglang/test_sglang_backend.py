@@ -23,8 +23,7 @@ HOPPER, PAGE, PAGES, REQUESTS = (9, 0), 16, 40, 4
 
 
 @pytest.fixture(autouse=True)
-def experimental(monkeypatch):
-    monkeypatch.setenv("FASTBACKEND_EXPERIMENTAL", "1")
+def plain_settings(monkeypatch):
     for module in backend, towers:
         monkeypatch.setattr(module, "resolved", lambda settings: settings)
     torch.manual_seed(0)
@@ -162,11 +161,10 @@ def test_each_branch_of_a_draft_sees_the_prompt_and_its_own_steps(steps, cache):
             assert_close(out[row], dense(q[step, row, None], *seen)[0])
 
 
-@pytest.mark.parametrize(("model", "switch"), [("Gemma3ForConditionalGeneration", "1"), ("Other", "1"), (None, "0")])
-def test_only_gemma_3_sees_ahead_in_an_image(monkeypatch, model, switch):
+@pytest.mark.parametrize("model", ["Gemma3ForConditionalGeneration", "Other"])
+def test_only_gemma_3_sees_ahead_in_an_image(model):
     """One image is in the cache already, one is partly so, and one goes on in the next chunk."""
-    monkeypatch.setenv("FASTBACKEND_EXPERIMENTAL", switch)
-    attention, layer, slots, keys, values = serve(model=model or "Gemma3ForConditionalGeneration")
+    attention, layer, slots, keys, values = serve(model=model)
     spans, cached, new = [[(1, 9), (12, 20), (25, 30), (33, 50)], [], [(0, 4)]], [16, 40, 0], [24, 1, 9]
     kinds = import_module(
         next(filter(find_spec, (f"sglang.srt.managers.{x}" for x in ("req_types", "schedule_batch"))))
@@ -204,12 +202,9 @@ def tower(monkeypatch):
         return module
 
     layers = [bare(vision.VisionAttention, head_size=72, qkv_backend=bare(vision.VisionFlash3Attention)) for _ in "ab"]
-    for switch, line in ("0", "stock: vision attention x2 (support for"), ("1", "took: vision attention x2."):
-        monkeypatch.setenv("FASTBACKEND_EXPERIMENTAL", switch)
-        towers.take_towers(
-            layers, SimpleNamespace(dtype=torch.float16, server_args=None), HOPPER, None, report := Report()
-        )
-        assert line in str(report)
+    runner = SimpleNamespace(dtype=torch.float16, server_args=None)
+    towers.take_towers(layers, runner, HOPPER, None, report := Report())
+    assert "took: vision attention x2." in str(report)
     return [layer.qkv_backend for layer in layers]
 
 

@@ -8,7 +8,7 @@ from fastbackend.compare.trace import graph_replays
 
 ATTENTION = "fastbackend::paged_attention"
 # Fewer and smaller graphs than the other engines have, since each is also captured for the draft model.
-GRAPHS = dict(experimental=True, disable_hybrid_swa_memory=True, cuda_graph_bs_prefill=[32], cuda_graph_bs_decode=[3])
+GRAPHS = dict(disable_hybrid_swa_memory=True, cuda_graph_bs_prefill=[32], cuda_graph_bs_decode=[3])
 GRAPHS |= dict(enable_mixed_chunk=True)
 # Four requests run without a graph, and then three in a full one and fewer with padding. All cross a page's end.
 PROMPTS, NEW_TOKENS = texts(CHUNK + 60, 13, 62, 30, seed=0), [6, 12, 18, 24]

@@ -32,7 +32,7 @@ def folder(tmp_path):
 
 @pytest.fixture
 def start(folder, cpu_environment):
-    return lambda **options: running(folder, cpu_environment, experimental=True, **NO_GRAPHS | options)
+    return lambda **options: running(folder, cpu_environment, **NO_GRAPHS | options)
 
 
 @torch.inference_mode()

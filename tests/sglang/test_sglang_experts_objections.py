@@ -59,7 +59,6 @@ def test_every_argument_that_is_read_exists_in_this_release():
     ],
 )
 def test_what_the_user_asked_for_stands(monkeypatch, changes, reason):
-    monkeypatch.setenv("FASTBACKEND_EXPERIMENTAL", "1")
     monkeypatch.setenv("FASTBACKEND_DISABLE", "attention")
     monkeypatch.setattr(arguments, "capability", lambda *_: (9, 0))
     assert arguments._objections(SimpleNamespace(**dict.fromkeys(SETTINGS, 0) | changes))["experts"] == reason

@@ -13,7 +13,7 @@ def test_llama_4_attends_in_chunks(checkpoint, cpu_environment):
     dense = dict(moe_layers=[], interleave_moe_layer_step=5, intermediate_size_mlp=192)
     folder, reference = checkpoint("llama4_text", **layers, **dense)
     save_llama_4(reference, folder)
-    with running(folder, cpu_environment, experimental=True, disable_hybrid_swa_memory=True) as engine:
+    with running(folder, cpu_environment, disable_hybrid_swa_memory=True) as engine:
         assert "took: attention x4" in start_up_line(engine)
         assert_matches_transformers(engine.call("score", texts(CHUNK + 50, 20, 7, seed=0), [4, 14, 9], True), reference)
         assert "paged_attention" in engine.call("describe")["launches"]
@@ -28,7 +28,7 @@ def test_gpt_oss_has_sinks_and_a_window(tmp_path, cpu_environment):
     reference.save_pretrained(tmp_path)
     reference.config.dtype = torch.bfloat16  # SGLang builds the model in this, and takes no other.
     reference.config.save_pretrained(tmp_path)
-    options = dict(experimental=True, disable_hybrid_swa_memory=True, dtype="bfloat16")
+    options = dict(disable_hybrid_swa_memory=True, dtype="bfloat16")
     with running(tmp_path, cpu_environment, **options) as engine:
         assert "took: attention x2" in start_up_line(engine) and "RoPE+KV write x2. Left" in start_up_line(engine)
         requests = engine.call("score", texts(40, 3, seed=0), [4, 9], True)
@@ -41,7 +41,7 @@ def test_bert_embeds_without_a_cache(tmp_path, cpu_environment):
     reference = save_as(tmp_path, "AutoModel", "bert", **SIZES, position_embedding_type="absolute")
     prompts = texts(CHUNK + 50, 20, 7, 1, seed=0)
     options = dict(is_embedding=True, disable_radix_cache=True, chunked_prefill_size=-1)
-    with running(tmp_path, cpu_environment, experimental=True, **options) as engine:
+    with running(tmp_path, cpu_environment, **options) as engine:
         assert "took: attention x2" in start_up_line(engine)
         found = engine.call("embed", prompts) + engine.call("embed", prompts[1:])
         launched = engine.call("describe")["launches"]

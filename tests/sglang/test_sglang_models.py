@@ -33,8 +33,7 @@ CASES = {
         EXPERTS,
         NO_GRAPHS,
         "",
-        "attention x2, linear x6, LM head x1, add+RMSNorm x5, RoPE+KV write x2. "
-        "Left to stock: experts x2 (support for experts is experimental: FASTBACKEND_EXPERIMENTAL=1 turns it on).",
+        f"attention x2, linear x6, LM head x1, experts x2, routing x2, add+RMSNorm x5, RoPE+KV write x2. {NO_STOCK}",
     ),
     "llama: LoRA's wrappers": (
         dict(model_type="llama"),

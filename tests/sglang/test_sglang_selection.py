@@ -34,7 +34,6 @@ def resolve(model, monkeypatch):
     monkeypatch.setattr(arguments, "capability", lambda *_: (9, 0))
     monkeypatch.delenv("FASTBACKEND_DISABLE", raising=False)
     monkeypatch.delenv("FASTBACKEND_EXPERIMENTAL_SM100", raising=False)
-    monkeypatch.delenv("FASTBACKEND_EXPERIMENTAL", raising=False)
 
     def resolve(**options):
         defaults = dict(attention_backend="fastbackend", device="cpu", cuda_graph_backend_prefill="disabled")
@@ -132,14 +131,7 @@ def eagle(model, branches=4):
     return dict(speculative_algorithm="NEXTN", speculative_draft_model_path=model, **sizes)
 
 
-def test_drafts_need_the_switch(resolve, model):
-    for options in eagle(model), dict(speculative_algorithm="NGRAM"):
-        with pytest.raises(ValueError, match=r"cannot serve --speculative-algorithm .*FASTBACKEND_EXPERIMENTAL=1"):
-            resolve(**options)
-
-
-def test_trees_pass_sglangs_list_of_backends_and_a_draft_models_get_small_pages(resolve, model, monkeypatch):
-    monkeypatch.setenv("FASTBACKEND_EXPERIMENTAL", "1")
+def test_trees_pass_sglangs_list_of_backends_and_a_draft_models_get_small_pages(resolve, model):
     assert backend_and_page_size(resolve(**eagle(model))) == ("fastbackend", 16)
     assert backend_and_page_size(resolve(**eagle(model, 1))) == ("fastbackend", 64)
     assert backend_and_page_size(resolve(speculative_algorithm="NGRAM")) == ("fastbackend", 64)
@@ -162,7 +154,6 @@ def test_trees_pass_sglangs_list_of_backends_and_a_draft_models_get_small_pages(
 )
 def test_unserved_kind_of_drafting_is_refused(resolve, monkeypatch, field, value, message):
     assert hasattr(resolve(), field)
-    monkeypatch.setenv("FASTBACKEND_EXPERIMENTAL", "1")
     monkeypatch.setenv("SGLANG_ENABLE_OVERLAP_PLAN_STREAM", "1")
     with pytest.raises(ValueError, match=message):
         refuse_settings(SimpleNamespace(**{"speculative_algorithm": "EAGLE", field: value}))
@@ -183,25 +174,20 @@ def test_unserved_tree_is_refused(tokens, requests, capability, message):
 
 
 @pytest.mark.parametrize("architecture", ["Llama4ForCausalLM", "GptOssForCausalLM"])
-def test_a_model_passes_sglangs_list_of_backends_with_the_switch(resolve, monkeypatch, architecture):
+def test_a_model_passes_sglangs_list_of_backends(resolve, architecture):
     """SGLang keeps Llama 4's list only on a GPU."""
     listed = dict(device="cuda", json_model_override_args=json.dumps({"architectures": [architecture]}))
-    with pytest.raises(ValueError, match="SGLang accepts only its own backends"):
-        resolve(**listed)
-    monkeypatch.setenv("FASTBACKEND_EXPERIMENTAL", "1")
     assert backend_and_page_size(resolve(**listed)) == ("fastbackend", 64)
 
 
 @pytest.mark.parametrize(
-    ("switch", "options", "message"),
+    ("options", "message"),
     [
-        ("0", dict(disable_radix_cache=True, chunked_prefill_size=-1), "FASTBACKEND_EXPERIMENTAL=1"),
-        ("1", dict(chunked_prefill_size=-1), "--disable-radix-cache"),
-        ("1", dict(disable_radix_cache=True, chunked_prefill_size=128), "--chunked-prefill-size -1"),
+        (dict(chunked_prefill_size=-1), "--disable-radix-cache"),
+        (dict(disable_radix_cache=True, chunked_prefill_size=128), "--chunked-prefill-size -1"),
     ],
 )
-def test_an_encoder_needs_the_switch_and_whole_prompts(resolve, monkeypatch, switch, options, message):
-    monkeypatch.setenv("FASTBACKEND_EXPERIMENTAL", switch)
+def test_an_encoder_needs_whole_prompts(resolve, options, message):
     layer = RadixAttention(4, 64, 1.0, 4, 0, attn_type=AttentionType.ENCODER_ONLY)
     with pytest.raises(ValueError, match=message):
         refuse_encoder(SimpleNamespace(dtype=torch.bfloat16, server_args=resolve(**options)), [layer], (9, 0))
@@ -238,8 +224,8 @@ def pool(name="MHATokenToKVPool", layout="nhd"):
         (dict(kv_cache_dtype=torch.float8_e5m2), {}, "--kv-cache-dtype"),
         (
             dict(kv_cache_dtype=torch.float8_e4m3fn),
-            dict(head_dim=256),
-            "head sizes over 128 is experimental.*--kv-cache-dtype",
+            dict(head_dim=72),
+            "head size must be a multiple of 16.*--kv-cache-dtype",
         ),
         (dict(is_hybrid_swa=True), {}, "--disable-hybrid-swa-memory"),
         (dict(token_to_kv_pool=pool(layout="hnd")), {}, "SGLANG_USE_HND_KVCACHE"),
@@ -248,7 +234,6 @@ def pool(name="MHATokenToKVPool", layout="nhd"):
         ({}, dict(head_dim=512), "head size is not a multiple of 8 up to 256"),
         ({}, dict(v_head_dim=32), "keys and values differ in size"),
         ({}, dict(attn_type=AttentionType.ENCODER_ONLY), "not causal"),
-        ({}, dict(use_irope=True), "chunked attention is experimental"),
         ({}, dict(is_cross_attention=True), "is_cross_attention"),
     ],
 )

@@ -78,10 +78,6 @@ def test_each_choice_has_its_own_cache_key(checkpoint, monkeypatch):
 
     disabled = ["", "attention", "linear", "fusion", "linear,fusion"]
     keys = [key(parts) for parts in disabled]
-    with monkeypatch.context() as switched:  # With the experts off, whose objection would tell the two apart.
-        switched.setenv("FASTBACKEND_EXPERIMENTAL", "1")
-        experimental = key("experts")
-    assert experimental != key("experts")
     monkeypatch.delenv("VLLM_ATTENTION_BACKEND")
     stock = key()
     keys += [key(parts, attention_backend="CUSTOM") for parts in disabled]

@@ -51,11 +51,10 @@ def test_takes_the_flags_of_the_engine_and_counts_experts(doctor, checkpoint):
     assert "attention x2 (the KV cache is fp8_e5m2)" in line  # the first of two stages
     assert "linear x2 (the input size is not a multiple of 8)" in line  # a quarter of the O projection
     assert ("all-reduce of tensor parallelism" in line) == has_flashinfer()  # vLLM's default on a Hopper
-    assert "experts x2 (support for experts is experimental" in line
+    assert "experts x2 (LoRA)" in line
 
 
-def test_knows_the_experts_of_gpt_oss(doctor, monkeypatch):
-    monkeypatch.setenv("FASTBACKEND_EXPERIMENTAL", "1")
+def test_knows_the_experts_of_gpt_oss(doctor):
     overrides = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
     line = doctor("gpt-oss-20b", "-tp", 4, "--enforce-eager", "--hf-overrides", json.dumps(overrides))
     assert line.endswith("FP4 experts x2, routing x2, add+RMSNorm x5, RoPE+KV write x2. Left to stock: nothing.")

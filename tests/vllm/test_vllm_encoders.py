@@ -32,11 +32,6 @@ ENCODERS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def experimental(monkeypatch):
-    monkeypatch.setenv("FASTBACKEND_EXPERIMENTAL", "1")
-
-
 def our_calls(run):
     """What `run` returns, and the names of the ops of ours that it called."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile, torch.enable_grad():
@@ -159,14 +154,3 @@ def test_a_tower_in_vllms_graphs_stays_stock(checkpoint, tower):
     config.compilation_config.cudagraph_mm_encoder = True
     towers.take(tower, config, None, report)
     assert "Left to stock: vision attention x2 (the tower runs in CUDA graphs)" in str(report)
-
-
-def test_encoders_and_towers_need_the_switch(tmp_path, log_lines, monkeypatch):
-    monkeypatch.delenv("FASTBACKEND_EXPERIMENTAL")
-    save_as(tmp_path / "bert", "AutoModel", "bert", **SIZES | TOKENS)
-    layers = start(tmp_path / "bert", runner="pooling").layers.values()
-    assert all(layer.attn_backend.__name__.startswith("EncoderOnlyAttention_Triton") for layer in layers)
-    assert "attention x2 (support for encoder attention is experimental" in log_lines[0]
-    gemma3(tmp_path / "gemma3")
-    assert not any(hasattr(module, "fastbackend_stock") for module in start(tmp_path / "gemma3").model.modules())
-    assert "vision attention x2 (support for vision attention is experimental" in log_lines[1]

@@ -30,8 +30,7 @@ QUANTIZED = IN_BOTH_ENGINES | {
 
 @pytest.fixture(autouse=True)
 def calls(vllm_process, monkeypatch):
-    """Turns the part on, and counts the calls that reach our two ops."""
-    monkeypatch.setenv("FASTBACKEND_EXPERIMENTAL", "1")
+    """Counts the calls that reach our two ops."""
     counts = Counter()
 
     def counting(stock):
@@ -204,13 +203,12 @@ def test_gpt_oss_is_neither_padded_nor_held_twice(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "options", "variables", "reason"),
     [
-        ({}, {}, {"FASTBACKEND_EXPERIMENTAL": "0"}, "support for experts is experimental"),
         ({}, {}, {"FASTBACKEND_DISABLE": "experts"}, "FASTBACKEND_DISABLE"),
         ({}, dict(moe_backend="triton"), {}, "--moe-backend triton was asked for"),
         ({}, dict(enable_lora=True), {}, "LoRA"),
         (dict(moe_intermediate_size=36), {}, {}, "the experts' sizes on this rank are not multiples of 8"),
     ],
-    ids=["not switched on", "disabled", "--moe-backend", "LoRA", "odd size"],
+    ids=["disabled", "--moe-backend", "LoRA", "odd size"],
 )
 def test_others_are_left_to_stock(tmp_path, monkeypatch, log_lines, stock_loads, changes, options, variables, reason):
     for name, value in variables.items():

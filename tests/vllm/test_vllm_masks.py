@@ -1,13 +1,11 @@
 """Chunked local attention, images whose tokens see each other, and an FP8 cache at head size 256."""
 
 from functools import partial
-from inspect import signature
 
 import pytest
 import torch
 from random_model import SIZES, TOKENS, save_as
 from safetensors.torch import load_file, save_file
-from vllm.model_executor.layers.attention import Attention
 from vllm.platforms import current_platform
 from vllm.platforms.interface import DeviceCapability
 from vllm.v1.attention.backend import AttentionCGSupport
@@ -32,11 +30,6 @@ GEMMA4_TOWER |= dict(num_attention_heads=2, num_key_value_heads=2, position_embe
 # By request, each inside one of STEPS. The last is in a step that a full graph would run.
 IMAGES = [[(2, 11), (12, 20), (40, 47)], [], [(0, 6), (19, 21)]]
 LONG_IMAGES = [[(2, 30), (40, 47)], [], [(1, 17)]]
-
-
-@pytest.fixture(autouse=True)
-def experimental(monkeypatch):
-    monkeypatch.setenv("FASTBACKEND_EXPERIMENTAL", "1")
 
 
 @pytest.fixture
@@ -139,9 +132,7 @@ def test_a_graph_that_verifies_drafts_always_has_the_masked_kernel(tmp_path, mon
     assert masked(worker, [(60, 61)]) == masked(worker, [(60, 64)]) == [False, False]
 
 
-def test_gemma3_without_its_tower_is_plainly_causal(tmp_path, log_lines, monkeypatch):
-    if "use_mm_prefix" in signature(Attention.__init__).parameters:  # Such a release knows, and so needs no switch.
-        monkeypatch.delenv("FASTBACKEND_EXPERIMENTAL")
+def test_gemma3_without_its_tower_is_plainly_causal(tmp_path, log_lines):
     reference = gemma3(tmp_path)
     worker = start(tmp_path, language_model_only=True)
     assert "RoPE+KV write x2, gate/up+GELU x2" in log_lines[0].partition("Left")[0]
@@ -161,11 +152,10 @@ def test_gemma4_keeps_its_window_on_images_and_its_global_layers_causal(tmp_path
 @pytest.mark.parametrize(
     ("variables", "chip", "reason"),
     [
-        ({"FASTBACKEND_EXPERIMENTAL": "0"}, 9, "is experimental"),
         ({"FASTBACKEND_EXPERIMENTAL_SM100": "1"}, 10, "compute capability 9.0"),
         ({"VLLM_BATCH_INVARIANT": "1"}, 9, "batch invariance with a mask"),
     ],
-    ids=["no switch", "blackwell", "invariant"],
+    ids=["blackwell", "invariant"],
 )
 def test_masks_that_go_to_stock_code(checkpoint, tmp_path, log_lines, monkeypatch, variables, chip, reason):
     monkeypatch.setattr(current_platform, "get_device_capability", lambda device_id=0: DeviceCapability(chip, 0))

@@ -1,6 +1,5 @@
 """Workers in fresh interpreters, started from a pickled configuration as vLLM starts them."""
 
-import os
 import pickle
 import sys
 
@@ -61,7 +60,6 @@ def run_rank(rank, folder):
     assert "fastbackend" not in sys.modules
     logits = []
     for config in configs:
-        os.environ["FASTBACKEND_EXPERIMENTAL"] = str(int(config.model_config.is_moe))
         worker = WorkerWrapperBase(rpc_rank=rank)
         worker.init_worker([dict(vllm_config=config, rank=rank, store=f"file://{folder}/store")] * 2)
         from fastbackend.doctor.vllm_stand_ins import experts_anywhere, marlin_anywhere
@@ -87,7 +85,6 @@ def test_two_workers_agree_with_one_and_print_one_line(monkeypatch, tmp_path, ca
     for number, (model_type, format, split, _) in enumerate(CASES):
         folder = tmp_path / str(number)
         save(folder, model_type, format)
-        monkeypatch.setenv("FASTBACKEND_EXPERIMENTAL", str(int(model_type in FAMILIES)))
         with marlin_anywhere(), experts_anywhere():
             alone.append(logits_of(start(folder, attention_backend="CUSTOM", dtype=split.get("dtype", "float16"))))
         configs.append(engine_config(folder, attention_backend="CUSTOM", worker_cls="vllm_engine.Worker", **split))

@@ -10,7 +10,7 @@ import torch
 import vllm
 from vllm import envs
 from vllm.config import set_current_vllm_config
-from vllm.model_executor.layers.attention import Attention, ChunkedLocalAttention, EncoderOnlyAttention
+from vllm.model_executor.layers.attention import Attention, ChunkedLocalAttention
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization import QuantizationConfig, register_quantization_config
 from vllm.model_executor.model_loader.utils import initialize_model
@@ -298,8 +298,6 @@ def test_unaligned_linear_layer_alone_goes_to_stock_code(checkpoint, log_lines):
             ),
         ),
         (Attention, dict(attn_type="encoder_decoder"), "attention type"),
-        (EncoderOnlyAttention, {}, "support for encoder attention is experimental"),
-        (ChunkedLocalAttention, dict(attention_chunk_size=32), "support for chunked local attention is experimental"),
         (type("Own", (ChunkedLocalAttention,), {}), dict(attention_chunk_size=32), "not a plain attention layer"),
     ],
 )
@@ -341,7 +339,7 @@ def test_layers_that_no_part_looks_at_are_counted(checkpoint, log_lines, monkeyp
     start(checkpoint())
     assert "took: attention x2," in log_lines[0]
     assert "Left to stock: attention x1 (the model names its own backend)" in log_lines[0]
-    assert "vision attention x1 (support for vision attention is experimental" in log_lines[0]
+    assert "vision attention x1" in log_lines[0].partition("Left to stock")[0]
     assert "vision attention x3, recurrent mixer x1 (fastbackend has no kernel for them)" in log_lines[0]
 
 

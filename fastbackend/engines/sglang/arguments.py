@@ -9,10 +9,10 @@ from fastbackend.engines.hooks import hook_objection
 from fastbackend.engines.parts import DISABLE, PARTS, disabled_parts, packs_weights
 from fastbackend.engines.sglang import NAME, OBJECTIONS
 from fastbackend.engines.sglang.listings import listed
-from fastbackend.engines.sglang.refusals import refuse, refuse_settings, speculation_objection
+from fastbackend.engines.sglang.refusals import refuse, refuse_settings
 from fastbackend.engines.sglang.speculation import may_branch
 from fastbackend.engines.sglang.versions import ATTENTION_HOOKS, SETTINGS, SPECULATION_HOOKS, resolved
-from fastbackend.engines.support import chip_objection, experimental_objection
+from fastbackend.engines.support import chip_objection
 
 # The keys of the narrowest attention tile, which then come in one load. The radix cache reuses only whole pages.
 PAGE_SIZE = 64
@@ -64,13 +64,12 @@ def _objections(arguments: Any) -> dict[str, str | None]:
         return dict.fromkeys(PARTS, "deterministic inference")
     # Our kernels start on their weights before the previous kernel ends.
     offloaded = "weights are offloaded" if arguments.cpu_offload_gb > 0 or arguments.offload_group_size > 0 else None
-    drafts = SPECULATION_HOOKS if arguments.speculative_algorithm and not speculation_objection() else ()
+    drafts = SPECULATION_HOOKS if arguments.speculative_algorithm else ()
     attention = DISABLE if "attention" in disabled else hook_objection(*ATTENTION_HOOKS, *drafts)
     # Once SGLang has filled in its defaults, a backend that was asked for looks like one that it picked.
     backend = getattr(arguments, "moe_runner_backend", "auto")
     asked = None if backend == "auto" else f"--moe-runner-backend {backend} was asked for"
-    experts = experimental_objection("experts") or offloaded or asked
-    objections = {"attention": attention, "linear": offloaded, "fusion": offloaded, "experts": experts}
+    objections = {"attention": attention, "linear": offloaded, "fusion": offloaded, "experts": offloaded or asked}
     return objections | dict.fromkeys(disabled, DISABLE)
 
 

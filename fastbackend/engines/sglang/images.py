@@ -5,16 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastbackend.engines.support import experimental_objection, mask_objection
+from fastbackend.engines.support import mask_objection
 
 # The classes that ask this of SGLang's Triton backend. Under its others, their images are causal.
 _MODELS = ("Gemma3ForConditionalGeneration",)
 
 
 def has_image_ranges(model: Any, capability: tuple[int, int]) -> bool:
-    return type(model).__name__ in _MODELS and not (
-        experimental_objection("image ranges") or mask_objection(capability)
-    )
+    return type(model).__name__ in _MODELS and not mask_objection(capability)
 
 
 def image_ranges(batch: Any) -> Tensor | None:

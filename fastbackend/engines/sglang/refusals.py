@@ -22,7 +22,6 @@ from fastbackend.engines.support import (
     dtype_objection,
     e4m3_cache_objection,
     e4m3_objection,
-    experimental_objection,
     head_size_objection,
     mask_objection,
 )
@@ -49,17 +48,7 @@ def refuse_settings(settings: Any) -> None:
         refuse(f"{graphs} graphs for prefill", "set --cuda-graph-backend-prefill to breakable or disabled")
 
 
-def speculation_objection() -> str | None:
-    return experimental_objection("speculative decoding")
-
-
-def chunk_objection(capability: tuple[int, int]) -> str | None:
-    return experimental_objection("chunked attention") or mask_objection(capability)
-
-
 def _refuse_speculation(settings: Any) -> None:
-    if objection := speculation_objection():
-        refuse(f"--speculative-algorithm ({objection})", "drop that flag")
     if settings.speculative_algorithm not in ALGORITHMS:
         algorithms = ", ".join(ALGORITHMS)
         refuse(f"drafts by {settings.speculative_algorithm}", f"set --speculative-algorithm to one of {algorithms}")
@@ -91,8 +80,6 @@ def is_encoder(runner: Any, layers: list[Any]) -> bool:
 
 
 def refuse_encoder(runner: Any, layers: list[Any], capability: tuple[int, int]) -> None:
-    if objection := experimental_objection("encoder attention"):
-        refuse(f"attention that is not causal ({objection})")
     _refuse_layers(runner, layers, capability)
     settings = resolved(runner.server_args)
     # A token's keys depend on the tokens after it, so neither those of another prompt nor of a part will do.
@@ -130,7 +117,7 @@ def _refuse_layers(runner: Any, layers: list[Any], capability: tuple[int, int]) 
 def _layer_objection(layer: Any, capability: tuple[int, int]) -> str | None:
     if layer.qk_head_dim != layer.v_head_dim:
         return "keys and values differ in size"
-    if getattr(layer, "use_irope", False) and (objection := chunk_objection(capability)):
+    if getattr(layer, "use_irope", False) and (objection := mask_objection(capability)):
         return objection
     unusual = [name for name, plain in PLAIN_ATTENTION.items() if getattr(layer, name, plain) != plain]
     return f"it sets {', '.join(unusual)}" if unusual else None

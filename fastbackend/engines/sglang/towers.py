@@ -12,7 +12,7 @@ from fastbackend import plan_varlen_attention, varlen_attention
 from fastbackend.engines.hooks import replaced
 from fastbackend.engines.report import Report
 from fastbackend.engines.sglang.versions import resolved
-from fastbackend.engines.support import dtype_objection, experimental_objection, head_size_objection, heads_are_aligned
+from fastbackend.engines.support import dtype_objection, head_size_objection, heads_are_aligned
 from fastbackend.ops.varlen import VarlenPlan
 
 # Windowed and full layers alternate. Each plan holds scratch memory.
@@ -23,7 +23,7 @@ def take_towers(
     modules: list[nn.Module], runner: Any, capability: tuple[int, int], objection: str | None, report: Report
 ) -> None:
     plans = _Plans()
-    objection = objection or experimental_objection("vision attention") or dtype_objection(runner.dtype)
+    objection = objection or dtype_objection(runner.dtype)
     if named := getattr(resolved(runner.server_args), "mm_attention_backend", None):
         objection = objection or f"{named} was asked for"
     for layer in (module for module in modules if isinstance(module, vision.VisionAttention)):

@@ -12,7 +12,7 @@ from fastbackend.engines.four_bit.layers import loader_objection
 from fastbackend.engines.hooks import hook_objection, objection_of
 from fastbackend.engines.parts import disabled_parts, packs_weights
 from fastbackend.engines.report import Report
-from fastbackend.engines.support import experimental_objection, experts_objection
+from fastbackend.engines.support import experts_objection
 from fastbackend.engines.vllm import linear, logger
 from fastbackend.engines.vllm.versions import maps_weights
 
@@ -22,8 +22,7 @@ _LAYER = "vllm.model_executor.layers.fused_moe.routed_experts:RoutedExperts"
 
 def objection(config: VllmConfig) -> str | None:
     return (
-        experimental_objection("experts")
-        or experts_objection(tuple(current_platform.get_device_capability()))
+        experts_objection(tuple(current_platform.get_device_capability()))
         or _settings_objection(config)
         or hook_objection(f"{__package__}.experts_layers", f"{__package__}.experts_routing")
     )

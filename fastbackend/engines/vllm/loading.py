@@ -23,7 +23,6 @@ from fastbackend.engines.parts import DISABLE, PARTS, disabled_parts, packs_weig
 from fastbackend.engines.report import Report
 from fastbackend.engines.support import chip_objection, dtype_objection, invariance_objection
 from fastbackend.engines.vllm import give_up_slots, logger
-from fastbackend.ops.switches import EXPERIMENTAL, is_on
 
 _MODULES = {"attention": "selection", "linear": "linear", "fusion": "fusion", "experts": "experts"}
 _SELECTOR = "vllm.v1.attention.selector:_cached_get_attn_backend"
@@ -42,7 +41,7 @@ def attach(worker: Any) -> None:
     if isinstance(config.additional_config, dict):
         # vLLM hashes this into the key of its compile cache, which knows nothing of plugins.
         four_bit = objections["linear"] or objection_of(_four_bit_objection, config)
-        key = f"{source_digest()} {objections} {four_bit} {is_on(EXPERIMENTAL)}"
+        key = f"{source_digest()} {objections} {four_bit}"
         config.additional_config = config.additional_config | {"fastbackend": key}
     worker.load_model = partial(_load_model, worker, objections, worker.load_model)
 

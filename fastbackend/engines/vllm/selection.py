@@ -19,7 +19,7 @@ from vllm.v1.attention.backend import (
 
 from fastbackend.engines.hooks import objection_of, replaced, subclass_objection
 from fastbackend.engines.report import Report
-from fastbackend.engines.support import e4m3_cache_objection, e4m3_objection, experimental_objection, mask_objection
+from fastbackend.engines.support import e4m3_cache_objection, e4m3_objection, mask_objection
 from fastbackend.engines.vllm import chosen_for_all_layers, is_our_slot
 from fastbackend.engines.vllm.backend import E4M3_CACHES, Backend, Impl
 from fastbackend.engines.vllm.encoder import EncoderBackend
@@ -165,14 +165,12 @@ def _mask_objection(call: inspect.BoundArguments, needs: Any, config: VllmConfig
         return "two kinds of mask in one layer"
     if envs.VLLM_BATCH_INVARIANT:
         return "batch invariance with a mask that is not plainly causal"
-    if encoder:
-        return experimental_objection("encoder attention")
     capability = tuple(current_platform.get_device_capability())
     if chunked:
-        return mask_objection(capability) or experimental_objection("chunked local attention")
-    if gets_ranges(call, needs, config) and (objection := mask_objection(capability) or ranges_objection(call, config)):
-        return objection
-    return experimental_objection("prefix-LM masks")
+        return mask_objection(capability)
+    if encoder or not gets_ranges(call, needs, config):
+        return None
+    return mask_objection(capability) or ranges_objection(call, config)
 
 
 def _config_objection(config: VllmConfig) -> str | None:

@@ -18,7 +18,6 @@ from fastbackend.engines.report import Report
 from fastbackend.engines.support import (
     MAX_REQUESTS,
     dtype_objection,
-    experimental_objection,
     head_size_objection,
     heads_are_aligned,
 )
@@ -52,11 +51,7 @@ def _objection(layer: Any, config: VllmConfig) -> str | None:
     if envs.VLLM_BATCH_INVARIANT:
         return "batch invariance with a mask that is not plainly causal"
     capability = tuple(current_platform.get_device_capability())
-    return (
-        dtype_objection(layer.dtype)
-        or head_size_objection(layer.head_size, capability)
-        or experimental_objection("vision attention")
-    )
+    return dtype_objection(layer.dtype) or head_size_objection(layer.head_size, capability)
 
 
 def _forward(
