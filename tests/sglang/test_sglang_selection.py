@@ -96,7 +96,7 @@ def test_other_chips_get_the_stock_defaults(resolve, monkeypatch, capability, re
 def test_blackwell_is_taken_on_request(resolve, monkeypatch):
     monkeypatch.setattr(arguments, "capability", lambda *_: (10, 0))
     monkeypatch.setenv("FASTBACKEND_EXPERIMENTAL_SM100", "1")
-    assert [part for part, objection in getattr(resolve(), OBJECTIONS).items() if objection] == ["experts"]
+    assert not any(getattr(resolve(), OBJECTIONS).values())  # The experts are judged as the model loads.
 
 
 def test_offloaded_weights_keep_stock_linear_layers(resolve):
