@@ -64,14 +64,14 @@ def _four_bit(kind, write, **settings):
     return Case(write, **defaults | settings)
 
 
-def _moe(write, kind="", fused=("RoPE+KV write", "add+RMSNorm"), variables=None, **settings):
+def _moe(write, kind="", fused=("RoPE+KV write", "add+RMSNorm"), **settings):
     """`write` may be the name of a family."""
     write = partial(write_mixture, write) if isinstance(write, str) else write
     takes = "attention", "linear", f"{kind} experts x2", "routing x2", *fused
     # The default of vLLM 0.36 would first have to be compiled.
     triton = {"moe_backend": "triton"} if ENGINE == "vllm" and kind in ("", "FP8") else {}
     defaults = {"scenarios": _SHORT, "takes": takes, "experts": True, "stock_arguments": triton}
-    return Case(write, variables=variables or {}, **defaults | settings)
+    return Case(write, **defaults | settings)
 
 
 def _fp8_moe(form):

@@ -11,8 +11,6 @@ from torch import Tensor
 from fastbackend.bench.batch import AttentionCase, Batch
 from fastbackend.bench.measure import Contender
 
-# With an e4m3 cache, FlashAttention rounds the softmax weights to e4m3 too.
-_E4M3_WEIGHTS = 0.17
 _GRAPH_SPLITS = 32  # FA3's bound under vLLM's full CUDA graphs; 0 leaves the choice to the kernel
 
 
@@ -59,6 +57,11 @@ def fa4(batch: Batch) -> Contender:
     return _paged(batch, 4)
 
 
+def _tolerance(case: AttentionCase) -> float:
+    """With an e4m3 cache, FlashAttention rounds the softmax weights to e4m3 too."""
+    return case.tolerance + 0.17 * case.fp8
+
+
 def _requests(batch: Batch) -> Any:
     """The batch as vLLM describes it to a backend."""
     return SimpleNamespace(
@@ -102,7 +105,7 @@ def _paged(batch: Batch, version: int) -> Contender:
         return out
 
     host_plan = None if cut is None else lambda _: cut()
-    return Contender(call, plan if version == 3 else None, host_plan, case.tolerance + case.fp8 * _E4M3_WEIGHTS)
+    return Contender(call, plan if version == 3 else None, host_plan, _tolerance(case))
 
 
 def _encoder(batch: Batch) -> Contender:
@@ -155,7 +158,7 @@ def _tree(batch: Batch) -> Contender:
         merge(out, *before, *within)
         return out
 
-    return Contender(call, tolerance=case.tolerance + case.fp8 * _E4M3_WEIGHTS)
+    return Contender(call, tolerance=_tolerance(case))
 
 
 def triton(batch: Batch) -> Contender:
