@@ -17,7 +17,7 @@ from sglang.srt.server_args import ServerArgs
 
 from fastbackend.doctor import installation
 from fastbackend.engines.parts import PARTS
-from fastbackend.engines.sglang import OBJECTIONS, arguments
+from fastbackend.engines.sglang import OBJECTIONS, arguments, listings
 from fastbackend.engines.sglang.refusals import refuse_encoder, refuse_model, refuse_settings, refuse_trees
 from fastbackend.engines.sglang.speculation import Speculation
 
@@ -174,10 +174,13 @@ def test_unserved_tree_is_refused(tokens, requests, capability, message):
 
 
 @pytest.mark.parametrize("architecture", ["Llama4ForCausalLM", "GptOssForCausalLM"])
-def test_a_model_passes_sglangs_list_of_backends(resolve, architecture):
+def test_a_model_passes_sglangs_list_of_backends(resolve, monkeypatch, architecture):
     """SGLang keeps Llama 4's list only on a GPU."""
     listed = dict(device="cuda", json_model_override_args=json.dumps({"architectures": [architecture]}))
     assert backend_and_page_size(resolve(**listed)) == ("fastbackend", 64)
+    monkeypatch.setattr(listings, "_served_models", lambda capability: [])
+    with pytest.raises(ValueError, match="SGLang accepts only its own backends"):
+        resolve(**listed)
 
 
 @pytest.mark.parametrize(
@@ -206,6 +209,12 @@ def test_a_release_without_a_setting_that_we_heed_is_left_alone(resolve, monkeyp
     given = resolve()
     assert backend_and_page_size(given) == backend_and_page_size(resolve(attention_backend=None))
     assert all("no argument renamed" in getattr(given, OBJECTIONS)[part] for part in PARTS)
+
+
+def test_chunks_are_refused_on_blackwell():
+    layer = RadixAttention(4, 64, 1.0, 4, 0, use_irope=True)
+    with pytest.raises(ValueError, match=r"chunks, ranges and trees need compute capability 9\.0"):
+        refuse_model(SimpleNamespace(dtype=torch.bfloat16), [layer], (10, 0))
 
 
 def test_arguments_that_the_plugin_never_saw_stop_the_start(resolve):
