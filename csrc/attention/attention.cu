@@ -67,8 +67,8 @@ void run(const Problem& problem, Queue queue) {
   if (!empty_cache) {
     params.k_map = cache_map(problem, problem.k_cache, 1 << params.box_shift);
     params.v_map = cache_map(problem, problem.v_cache, 1 << params.box_shift);
-    const int tail = geometry.head_size - kSlabColumns;
-    if (tail > 0 && geometry.head_size <= kMostTailedChannels && !problem.scales.e4m3) {
+    if (has_tail(width, geometry.head_size) && !geometry.listed && !problem.scales.e4m3) {
+      const int tail = geometry.head_size - kSlabColumns;
       params.k_tail_map = cache_map(problem, problem.k_cache, 1 << params.box_shift, tail);
       params.v_tail_map = cache_map(problem, problem.v_cache, 1 << params.box_shift, tail);
     }

@@ -125,16 +125,15 @@ __device__ void prefetch_first_keys(const Params& params, const CUtensorMap& map
     ptx::tma_prefetch_to_l2(map, box_at(params, slab, key, item.kv_head, page));
 }
 
-// One step of K or V, into the ring's current slot. Lane i holds the page of every box whose number is i modulo 32.
-// Moves `box` and `key` on to the next step.
+// One step of K or V into the ring's current slot, or with e4m3 of both: V's stages then follow K's. Lane i holds the
+// page of every box whose number is i modulo 32. Moves `box` and `key` on to the next step.
 template <class S>
-__device__ inline void load_step(const Params& params, const CUtensorMap& map, uint32_t first_stage, const Ring& ring,
-                                 int pages, int box_keys, uint32_t& box, int& key, int kv_head,
-                                 ptx::CachePolicy policy) {
+__device__ inline void load_step(const Params& params, bool keys, uint32_t first_stage, const Ring& ring, int pages,
+                                 int box_keys, uint32_t& box, int& key, int kv_head, ptx::CachePolicy policy) {
   // A box with no page is left out, because TMA is several times slower at filling in zeros than at copying.
   const uint32_t present = __ballot_sync(ptx::kAllLanes, pages >= 0) >> box % 32;
   const int keys_present = __popc(present & ((1 << (S::kKeys >> params.box_shift)) - 1)) << params.box_shift;
-  const int key_bytes = S::kHasTail ? 2 * params.head_size : S::kStoredSlabs * kSlabRowBytes;
+  const int key_bytes = S::kHasTail ? 2 * params.head_size : (1 + S::kE4m3) * S::kStoredSlabs * kSlabRowBytes;
   if (ptx::elect_one()) ring.full().arrive_expecting(keys_present * key_bytes);
 #pragma unroll 1
   for (int row = 0; row < S::kKeys; row += box_keys, key += box_keys, ++box) {
@@ -143,10 +142,11 @@ __device__ inline void load_step(const Params& params, const CUtensorMap& map, u
     if (page >= 0 && ptx::elect_one()) {
 #pragma unroll
       for (int slab = 0; slab < S::kStoredSlabs; ++slab) {
-        const bool is_tail = S::kHasTail && slab > 0;
-        const CUtensorMap& from = !is_tail ? map : &map == &params.k_map ? params.k_tail_map : params.v_tail_map;
-        ptx::tma_load(to + slab * S::kKeySlabBytes, from, box_at(params, slab, key, kv_head, page), ring.full(),
-                      policy);
+        const int4 at = box_at(params, slab, key, kv_head, page);
+        const uint32_t place = to + slab * S::kKeySlabBytes;
+        ptx::tma_load(place, params.cache_map(keys, S::kHasTail && slab > 0), at, ring.full(), policy);
+        if constexpr (S::kE4m3)
+          ptx::tma_load(place + S::kStages * S::kStageBytes, params.v_map, at, ring.full(), policy);
       }
     }
   }

@@ -33,10 +33,18 @@ struct Params {
   float* partial_rows;  // [slot, head, channel]
   float* partial_lse;   // [slot, head], base 2
   CacheScales scales;
+
+  FB_ANYWHERE const CUtensorMap& cache_map(bool keys, bool tail = false) const {
+    return tail ? (keys ? k_tail_map : v_tail_map) : keys ? k_map : v_map;
+  }
 };
 
 // Wide tiles of 16-bit heads up to this size, under a band, have a kernel that leaves out the other channels.
 constexpr int kMostTailedChannels = 96;
+
+inline bool has_tail(Width width, int head_size) {
+  return width == kWide && head_size > kSlabColumns && head_size <= kMostTailedChannels;
+}
 
 struct BandMask;
 struct ListedMask;

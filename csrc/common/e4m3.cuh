@@ -39,4 +39,12 @@ __device__ inline uint2 widen_e4m3(uint32_t four) {
   return pairs;
 }
 
+// Four values as bf16, times 2^-120. No instruction converts to that type, so the bits only move to their places in it.
+// A NaN becomes 480.
+__device__ inline uint2 spread_e4m3(uint32_t four) {
+  uint2 pairs;
+  asm("prmt.b32 %0, %2, 0, 0x9180; prmt.b32 %1, %2, 0, 0xb3a2;" : "=&r"(pairs.x), "=r"(pairs.y) : "r"(four));
+  return {pairs.x * 16 & 0x87f087f0, pairs.y * 16 & 0x87f087f0};
+}
+
 }  // namespace fastbackend

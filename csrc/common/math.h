@@ -40,6 +40,8 @@ FB_ANYWHERE int count_ones(uint64_t bits) {
 #endif
 }
 
+FB_ANYWHERE int trailing_zeros(uint64_t bits) { return count_ones(~bits & bits - 1); }
+
 struct Range {
   int begin, end;
 
@@ -56,6 +58,9 @@ struct EvenParts {
     const int begin = index * size + lesser(index, longer);
     return {begin, begin + size + (index < longer)};
   }
+
+  // Of the part that holds `number`.
+  FB_ANYWHERE int index_of(int number) const { return greater(number / (size + 1), (number - longer) / size); }
 };
 
 // Divides numbers from 0 to 2^31 by a multiplication. A GPU has no divider, and a kernel's start is all latency.

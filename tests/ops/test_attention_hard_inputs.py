@@ -222,7 +222,7 @@ def test_keys_without_a_page_never_show_another_requests_values(hint):
     [
         (torch.float16, None, [10, 16, 18, 20]),  # past these, fp16 cannot hold the result
         (torch.bfloat16, None, [10, 18, 20, 40, 70]),
-        (torch.bfloat16, torch.float8_e4m3fn, [10, 18, 20, 40, 70]),
+        (torch.bfloat16, torch.float8_e4m3fn, [10, 18, 20, 26]),  # weights under 2^-40 of the largest may be lost
     ],
     ids=str,
 )

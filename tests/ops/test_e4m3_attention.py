@@ -82,6 +82,18 @@ def test_a_late_large_weight_is_not_clipped(device):
     assert_gives(batch, 64 * math.exp(2.5) / (1023 + math.exp(2.5)))
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=name_of)
+@pytest.mark.parametrize("v_scale", [2.0**-4, 128.0])
+@pytest.mark.parametrize("queries", [1, 70])
+@pytest.mark.parametrize("size", [64, 128, 256])
+def test_every_value_is_widened_exactly(device, size, queries, v_scale, dtype):
+    codes = torch.arange(4 * size, device=device).to(torch.uint8).view(E4M3)
+    values = codes.float().nan_to_num(0).view(4, size)
+    batch = Batch(device, [(queries, 300)], (4, 4), size, dtype=dtype, cache_dtype=E4M3, v_scale=v_scale)
+    for label, out, _ in batch.flatten(v=values).results():
+        assert_values(out, v_scale * values, label)
+
+
 @pytest.mark.parametrize("queries", [1, 2])
 def test_both_scales_apply(device, queries):
     batch = Batch(device, [(queries, 2)], LLAMA, cache_dtype=E4M3, scale=1.0, k_scale=0.25, v_scale=0.5).flatten(v=0)

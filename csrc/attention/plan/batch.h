@@ -6,6 +6,7 @@
 #pragma once
 
 #include "attention/attention.h"
+#include "attention/plan/costs.h"
 
 namespace fastbackend::attention {
 
@@ -55,32 +56,23 @@ struct alignas(16) Entry {
   int pieces;
   int first_piece;  // those of the runs above come before
   int first_slot, first_counter, first_merged;
-  int bucket;
-  uint32_t first_item;
   Kind kind;
+
+  // Its tiles from the last, in as many as `most` bands that are ranked apart.
+  FB_ANYWHERE int bands(int most) const { return lesser(shortest == longest ? 1 : most, tiles); }
 };
 
-// Rough nanoseconds on an H100. They decide only how finely tiles are cut, and whether sharing pays.
-struct Costs {
-  float busy_step;    // when every SM is at work
-  float lone_step;    // when an SM has the memory bus to itself
-  float cached_step;  // when other SMs read the same keys, so that they come from L2
-  float item;
-  float partial;      // storing one piece's result
-  float merge_round;  // reading back 16 pieces of as many rows as a warpgroup has lanes for
-  float meeting;      // of all CTAs, before they merge together
-  float shared_row;   // their reading one row back
+// A batch of few waves ranks bands of an entry's tiles, and any other ranks whole entries.
+constexpr int kBands = 8, kMostBandedEntries = 256;
 
-  static Costs of(TileShape shape, int head_size) {
-    const float size = padded_head_size(head_size) / 128.0f;
-    if (shape.rows == 64) return {1440, 1100, 750, 400, 800, 600, 2400, 0.15f * size};
-    return {1600, 1600, 1600, 500, 1500 * size, 600, 2400, 0.15f * size};
-  }
+struct Rank {
+  int bucket;
+  uint32_t first_item;
 };
 
 // What the planner leaves for the stage that writes the items.
 struct Summary {
-  int entries;
+  int entries, bands;
   uint32_t items, streaming_items;
 };
 
@@ -89,6 +81,7 @@ struct Arrays {
   Member* members;
   MergedToken* merged;
   Entry* entries;
+  Rank* ranks;  // [entry, band]
   Summary* summary;
   Sight* sights;
   PrefixCounts* counts;
@@ -123,7 +116,7 @@ struct Batch {
                    .width = width,
                    .shape = shape,
                    .packing = Packing::make(shape, geometry.heads / geometry.kv_heads),
-                   .costs = Costs::of(shape, geometry.head_size),
+                   .costs = Costs::of(shape, geometry.head_size, workers),
                    .workers = workers,
                    // Blackwell launches a CTA for each item that there could be.
                    .max_pieces = hopper ? kMaxPieces : lesser(kMaxPieces, rows / shape.rows),
@@ -189,6 +182,7 @@ struct Batch {
     place(arrays.members, max_slots);
     place(arrays.merged, max_slots / 2);
     place(arrays.entries, owners() + geometry.requests);
+    place(arrays.ranks, greater(owners() + geometry.requests, kBands * kMostBandedEntries));
     place(arrays.summary, 1);
     place(arrays.sights, geometry.listed ? geometry.tokens : 0);
     const int64_t item_bytes = geometry.listed ? sizeof(ListedItem) : sizeof(Item);

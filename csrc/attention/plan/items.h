@@ -20,7 +20,7 @@ class ItemWriter {
     team.each(summary_.entries * lanes, [&](int i) {
       const Entry entry = batch_.arrays.entries[i / lanes];
       for (int index = i % lanes; index < entry.tiles * batch_.packs() * entry.pieces; index += lanes)
-        write_item(entry, item_of(entry, index), ticket_of(entry.first_item + index));
+        write_item(entry, item_of(entry, index), ticket_of(rank_of(entry, i / lanes, index)));
       for (int token = i % lanes; entry.kind == Kind::kMergedAtEnd && token < entry.tokens; token += lanes)
         write_token(entry, token);
       for (int token = i % lanes; batch_.is_masked(entry) && token < entry.tokens; token += lanes)
@@ -30,6 +30,13 @@ class ItemWriter {
 
  private:
   static constexpr int kL2Budget = 16 << 20;
+
+  FB_ANYWHERE uint32_t rank_of(const Entry& entry, int entry_index, int index) const {
+    const EvenParts bands = EvenParts::of(entry.tiles, entry.bands(summary_.bands));
+    const int tile_items = batch_.packs() * entry.pieces, band = bands.index_of(index / tile_items);
+    return batch_.arrays.ranks[entry_index * summary_.bands + band].first_item + index -
+           bands.part(band).begin * tile_items;
+  }
 
   // From a place in the ranking: items of the two kinds alternate for as long as both last.
   FB_ANYWHERE uint32_t ticket_of(uint32_t place) const {
@@ -74,9 +81,11 @@ class ItemWriter {
     // From the outside in: sections of heads, tiles from the last, pieces, the section's heads.
     const int step_bytes = 4 * batch_.geometry.head_size * batch_.shape.keys;
     const int fitting = kL2Budget / step_bytes / entry.longest * batch_.packing.packs;
-    const int section = entry.tiles == 1 ? batch_.packs() : clamp(fitting, 1, batch_.packs());
-    const int first_pack = index / (section * entry.tiles * entry.pieces) * section;
-    const int width = lesser(section, batch_.packs() - first_pack);
+    // A section that was any smaller would start its longest tiles with too little work left to run beside them.
+    const int sections = entry.tiles == 1 || summary_.bands > 1 ? 1 : greater(1, batch_.packs() / greater(1, fitting));
+    const EvenParts parts = EvenParts::of(batch_.packs(), sections);
+    const Range section = parts.part(parts.index_of(index / (entry.tiles * entry.pieces)));
+    const int first_pack = section.begin, width = section.size();
     index -= first_pack * entry.tiles * entry.pieces;
     return {first_pack + index % width, entry.tiles - 1 - index / width / entry.pieces, index / width % entry.pieces};
   }

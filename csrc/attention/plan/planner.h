@@ -5,7 +5,9 @@
 // fall by chance. That changes who computes a row and where it waits, but none of its bits.
 #pragma once
 
-#include "attention/plan/cuts.h"
+#include <climits>
+
+#include "attention/plan/trials.h"
 
 namespace fastbackend::attention {
 
@@ -14,14 +16,16 @@ constexpr int kOctaves = 2 * 24, kBucketsInOctave = 16;
 
 struct PlannerState {
   struct {
-    uint32_t saved_steps, items, slots;
+    uint32_t saved_steps, items, slots, tokens;
   } sharing;
   bool backwards;  // some of query_start, so that requests overlap and could exceed the room. They get no items
   uint32_t steps, longest;
-  uint32_t best;  // estimated time, then the trial's index in the low bits
+  uint32_t read_steps;  // whose keys come from memory
+  uint32_t best;        // estimated time, then the trial's index in the low bits
   uint32_t members, slots, counters, merged_tokens;
   uint32_t octave_items[kOctaves], bucket_items[kOctaves * kBucketsInOctave];
   Trial trials[kTrials];
+  Schedules schedules;
 };
 
 class Planner {
@@ -47,9 +51,14 @@ class Planner {
     }
     limit_ = piece_limit(batch_, state_.longest, trial);
     cut_kind_ = merges_at_end(state_.trials[trial]) ? Kind::kMergedAtEnd : Kind::kMergedByLast;
-    team.each(entries, [&](int i) { cut(team, i); });
-    team.each(entries, [&](int i) {
-      arrays_.entries[i].first_item += items_before(arrays_.entries[i].bucket);
+    few_waves_ = state_.steps / batch_.workers < 3 * limit_ && entries <= kMostBandedEntries;
+    const int bands = this->bands();
+    team.each(entries * bands, [&](int i) {
+      rank(team, arrays_.entries[i / bands], i % bands, arrays_.ranks[i]);
+      if (i % bands == 0) cut(team, i / bands);
+    });
+    team.each(entries * bands, [&](int i) {
+      if (Rank& rank = arrays_.ranks[i]; rank.bucket >= 0) rank.first_item += items_before(rank.bucket);
       if (i == 0) summarize(entries);
     });
   }
@@ -61,11 +70,14 @@ class Planner {
     static_assert(kOctaves * kBucketsInOctave <= kMaxPieces / 2);
     for (auto& counters : batch_.list->arrivals) counters[i] = 0;
     if (i < kTrials) state_.trials[i] = Trial::empty();
+    for (int tick = i / kTrials; tick < kTicks; tick += kMaxPieces / 2 / kTrials)
+      state_.schedules.items[tick][i % kTrials] = state_.schedules.ending[tick][i % kTrials] = 0;
     if (i < kOctaves) state_.octave_items[i] = 0;
     if (i < kOctaves * kBucketsInOctave) state_.bucket_items[i] = 0;
     if (i > 0) return;
     state_.sharing = {}, state_.backwards = false, state_.best = UINT_MAX;
-    state_.steps = state_.longest = state_.members = state_.slots = state_.counters = state_.merged_tokens = 0;
+    state_.steps = state_.read_steps = state_.longest = state_.members = state_.slots = state_.counters =
+        state_.merged_tokens = 0;
   }
 
   FB_ANYWHERE int tiles_of(int tokens) const { return ceil_div(tokens, batch_.packing.tokens); }
@@ -83,16 +95,19 @@ class Planner {
     team.add(state_.sharing.saved_steps, saved);
     team.add(state_.sharing.items, items);
     team.add(state_.sharing.slots, path.depth ? path.tokens * (path.depth + 1) : 0);
+    team.add(state_.sharing.tokens, path.depth ? path.tokens : 0);
   }
 
   FB_ANYWHERE bool sharing_pays() const {
-    const auto [saved_steps, tiles, slots] = state_.sharing;
+    constexpr float kStepFromL2 = 750;  // at best, when many requests read the same keys
+    const auto [saved_steps, tiles, slots, tokens] = state_.sharing;
     const Costs& costs = batch_.costs;
     const float items = 1.0f * tiles * batch_.packs();
-    const float saved = 1.0f * static_cast<int>(saved_steps) * batch_.packs() * costs.cached_step;
-    const float merge = costs.meeting + costs.shared_row * slots * batch_.geometry.heads;
+    const float saved = 1.0f * static_cast<int>(saved_steps) * batch_.packs() * greater(costs.step, kStepFromL2);
+    const float merge =
+        costs.stored_row * batch_.shape.rows + costs.merge_at_end_time(tokens * batch_.geometry.heads, 2);
     return slots <= static_cast<uint32_t>(batch_.max_slots) && items <= kMaxSharedItems &&
-           (saved - items * (costs.item + costs.partial)) / batch_.workers > merge;
+           (saved - items * costs.item) / batch_.workers > merge;
   }
 
   template <class Team>
@@ -122,6 +137,7 @@ class Planner {
     }
     arrays_.entries[index] = entry;
     team.add(state_.steps, uint64_t{1} * entry.tiles * batch_.packs() * (entry.shortest + entry.longest) / 2);
+    team.add(state_.read_steps, entry.tiles ? batch_.geometry.kv_heads * entry.longest : 0);
     team.raise(state_.longest, entry.longest);
   }
 
@@ -129,30 +145,50 @@ class Planner {
   FB_ANYWHERE void try_limit(Team team, int index, int stripe, int entries) {
     const int limit = piece_limit(batch_, state_.longest, index);
     Trial trial = Trial::empty();
-    for (int i = stripe; i < entries; i += kStripes) trial.count(batch_, arrays_.entries[i], limit);
+    const auto schedule = [&](int ticks, uint32_t items) { team.add(state_.schedules.items[ticks][index], items); };
+    for (int i = stripe; i < entries; i += kStripes) trial.count(batch_, arrays_.entries[i], limit, schedule);
     trial.add_to(state_.trials[index], team);
   }
 
-  FB_ANYWHERE bool merges_at_end(const Trial& trial) const {
-    return runs_ > 0 ||
-           (batch_.can_merge_at_end() && trial.merge_at_end_time(batch_) < trial.merge_by_last_time(batch_));
+  FB_ANYWHERE float merge_at_end_time(const Trial& trial) const {
+    const int tokens = trial.tokens + (runs_ > 0 ? state_.sharing.tokens : 0);
+    return batch_.costs.merge_at_end_time(tokens * batch_.geometry.heads, trial.most_pieces + (runs_ > 0));
   }
 
-  FB_ANYWHERE uint32_t score(int index) const {
+  FB_ANYWHERE bool merges_at_end(const Trial& trial) const {
+    return runs_ > 0 || (batch_.can_merge_at_end() && merge_at_end_time(trial) < trial.merge_by_last_time(batch_));
+  }
+
+  FB_ANYWHERE uint32_t score(int index) {
     const Trial& trial = state_.trials[index];
     const uint32_t slots = trial.slots + (runs_ > 0 ? state_.sharing.slots : 0);
     if (trial.pieces > static_cast<uint32_t>(batch_.max_pieces) || slots > static_cast<uint32_t>(batch_.max_slots))
       return UINT_MAX;
-    const float time = trial.item_time(batch_, state_.steps, piece_limit(batch_, state_.longest, index)) +
-                       (merges_at_end(trial) ? trial.merge_at_end_time(batch_) : trial.merge_by_last_time(batch_));
+    const float last = state_.schedules.finish(index, batch_.workers, trial.ticks()) *
+                       tick_time(batch_, piece_limit(batch_, state_.longest, index));
+    const float memory = state_.read_steps * batch_.costs.memory_step;
+    const float time = time_under_both(greater(last, trial.mean_time(batch_, state_.steps)), memory) +
+                       (merges_at_end(trial) ? merge_at_end_time(trial) : trial.merge_by_last_time(batch_));
     return static_cast<uint32_t>(lesser(time / 16, 1e8f)) * kTrials + index;
   }
 
-  // Streaming entries come first, and then those with the longest pieces.
-  FB_ANYWHERE int bucket_of(const Entry& entry) const {
-    int length = ceil_div(entry.shortest + entry.longest, entry.pieces), octave = 0;
-    for (; length >= 2 * kBucketsInOctave; length /= 2) ++octave;
-    return (octave + batch_.streams(entry) * kOctaves / 2) * kBucketsInOctave + length;
+  FB_ANYWHERE int bands() const { return few_waves_ ? kBands : 1; }
+
+  // The longest pieces come first. In many waves, streaming entries have a ranking of their own.
+  template <class Team>
+  FB_ANYWHERE void rank(Team team, const Entry& entry, int band, Rank& rank) {
+    rank.bucket = -1;
+    if (band >= entry.bands(bands())) return;
+    const Range tiles = EvenParts::of(entry.tiles, entry.bands(bands())).part(band);
+    const int pieces = pieces_of(batch_, entry, limit_), items = tiles.size() * batch_.packs() * pieces;
+    const bool streams = batch_.streams(entry);
+    int length = entry.shortest + entry.longest, octave = 0;
+    if (tiles.size() < entry.tiles) length = 2 * whole_tile(batch_, entry, entry.tiles - 1 - tiles.begin).steps;
+    if (few_waves_ && streams && batch_.width == kWide) length += length / 4;
+    for (length = ceil_div(length, pieces); length >= 2 * kBucketsInOctave; length /= 2) ++octave;
+    const int bucket = (octave + (streams && !few_waves_) * kOctaves / 2) * kBucketsInOctave + length;
+    rank = {bucket, team.take(state_.bucket_items[bucket], items)};
+    team.add(state_.octave_items[bucket / kBucketsInOctave], items);
   }
 
   template <class Team>
@@ -175,9 +211,6 @@ class Planner {
     } else if (batch_.geometry.batch_invariant) {
       entry.kind = Kind::kFolded;
     }
-    const int bucket = entry.bucket = bucket_of(entry);
-    entry.first_item = team.take(state_.bucket_items[bucket], tiles * pieces);
-    team.add(state_.octave_items[bucket / kBucketsInOctave], tiles * pieces);
   }
 
   FB_ANYWHERE uint32_t items_from(int octave) const {
@@ -194,7 +227,8 @@ class Planner {
 
   FB_ANYWHERE void summarize(int entries) const {
     WorkList& list = *batch_.list;
-    *arrays_.summary = state_.backwards ? Summary{} : Summary{entries, items_from(0), items_from(kOctaves / 2)};
+    *arrays_.summary =
+        state_.backwards ? Summary{} : Summary{entries, bands(), items_from(0), items_from(kOctaves / 2)};
     list.header = {.count = static_cast<int>(arrays_.summary->items),
                    .signature = batch_.signature,
                    .merged_tokens = state_.backwards ? 0 : static_cast<int>(state_.merged_tokens),
@@ -208,6 +242,7 @@ class Planner {
   PlannerState& state_;
   // Every member of the team comes to the same values.
   int runs_, limit_;
+  bool few_waves_;
   Kind cut_kind_;
 };
 

@@ -55,9 +55,9 @@ __device__ void load_cache(const Params& params, Shared<S> shared) {
       int same_key = key;
       uint32_t same_box = box;
       keys.wait_until_empty("an empty K stage");
-      load_step<S>(params, params.k_map, shared.k(0), keys, pages, box_keys, same_box, same_key, kv_head, policy);
+      load_step<S>(params, true, shared.k(0), keys, pages, box_keys, same_box, same_key, kv_head, policy);
       values.wait_until_empty("an empty V stage");
-      load_step<S>(params, params.v_map, shared.v(0), values, pages, box_keys, box, key, kv_head, policy);
+      load_step<S>(params, false, shared.v(0), values, pages, box_keys, box, key, kv_head, policy);
     }
   });
 }

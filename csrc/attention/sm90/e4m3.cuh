@@ -1,8 +1,8 @@
 // What an e4m3 cache adds: Q takes the keys' type, and the values take that of the weights.
 //
 // An MMA needs both operands in one type. Rounding Q or the softmax weights to e4m3 would add as much error as the
-// cache has, so neither is done: Q is the sum of two e4m3 terms, and V is widened to fp16, which also spares
-// transposing it.
+// cache has, so neither is done: Q is the sum of two e4m3 terms, and V is widened to Q's type, which also
+// spares transposing it.
 #pragma once
 
 #include "attention/sm90/scores.cuh"
@@ -106,13 +106,19 @@ __device__ inline void split_queries_in_place(uint32_t tile, int warp, int used_
   ptx::named_sync(kWarpgroupBarrier + warp / 4, ptx::kWarpgroupThreads);
 }
 
-// Run by one warp. Eight neighbouring lanes take the same channels of eight keys, which the swizzle puts in eight
-// banks.
+// What widened values must be multiplied by.
 template <class S>
-__device__ void widen_values(Shared<S> shared) {
-  constexpr int kEightRows = 8 * kSlabRowBytes;
+constexpr float kWidenedScale = std::is_same_v<typename S::Element, Bf16> ? 0x1p120f : 1.0f;
+
+// Each warp takes its `part` of the keys. Eight neighbouring lanes take the same channels of eight keys, which the
+// swizzle puts in eight banks.
+template <class S>
+__device__ void widen_values(Shared<S> shared, int part) {
+  constexpr int kEightRows = 8 * kSlabRowBytes, kPartBytes = S::kKeySlabBytes / S::kWideningWarps;
+  constexpr auto widen = kWidenedScale<S> == 1.0f ? widen_e4m3 : spread_e4m3;
   const int key = ptx::lane() % 8, vector = ptx::lane() / 8;
-  const uint32_t from = key * kSlabRowBytes + 16 * (vector ^ key), to = key * kSlabRowBytes + 16 * (2 * vector ^ key);
+  const uint32_t row = part * kPartBytes + key * kSlabRowBytes;
+  const uint32_t from = row + 16 * (vector ^ key), to = row + 16 * (2 * vector ^ key);
 
   // Counting takes fewer registers than keeping a place in each ring.
   for (uint32_t item = 0, step = 0;; ++item) {
@@ -123,7 +129,7 @@ __device__ void widen_values(Shared<S> shared) {
     items.release();
 #pragma unroll 1
     for (; steps > 0; --steps, ++step) {
-      const Ring loaded = shared.loaded_v_ring().after(step), widened = shared.v_ring().after(step);
+      const Ring loaded = shared.k_ring().after(step), widened = shared.v_ring().after(step);
       loaded.wait_until_full("V to widen");
       widened.wait_until_empty("an empty stage for widened V");
       // Each load is issued before the stores of the one before, or the warp would spend half of its time waiting.
@@ -135,11 +141,11 @@ __device__ void widen_values(Shared<S> shared) {
         const uint32_t target = shared.v(widened.slot) + slab * S::kKeySlabBytes + to;
         uint4 next = ptx::load_shared_16_bytes(source);
 #pragma unroll
-        for (int rows = 0; rows < S::kKeySlabBytes; rows += kEightRows) {
+        for (int rows = 0; rows < kPartBytes; rows += kEightRows) {
           const uint4 narrow = next;
-          if (rows + kEightRows < S::kKeySlabBytes) next = ptx::load_shared_16_bytes(source + rows + kEightRows);
-          ptx::store_shared(target + rows, widen_e4m3(narrow.x), widen_e4m3(narrow.y));
-          ptx::store_shared((target ^ 16) + rows, widen_e4m3(narrow.z), widen_e4m3(narrow.w));
+          if (rows + kEightRows < kPartBytes) next = ptx::load_shared_16_bytes(source + rows + kEightRows);
+          ptx::store_shared(target + rows, widen(narrow.x), widen(narrow.y));
+          ptx::store_shared((target ^ 16) + rows, widen(narrow.z), widen(narrow.w));
         }
       }
       ptx::fence_async_proxy();

@@ -16,7 +16,6 @@ struct Shape {
   using Mask = MaskType;
   using Item = typename Mask::Item;
   static constexpr bool kE4m3 = std::is_same_v<Stored, E4m3>;
-  using Weight = std::conditional_t<kE4m3, Fp16, Element>;           // both operands of PV
   static constexpr int kChannels = padded_head_size(kMostChannels);  // in memory
   static constexpr int kUsedChannels = kMostChannels;                // by the MMAs
   // Then the second slab is loaded only as far as the head goes. TMA is slow to fill the rest with zeros.
@@ -31,15 +30,18 @@ struct Shape {
 
   // Q in registers frees its buffer for the next item at once, and spares shared memory a read in every step.
   static constexpr bool kQInRegisters = kChannels <= 128;
+  // With no other warpgroup to take turns with, the softmax runs under its own PV. 16-bit keys come too slowly to gain.
+  static constexpr bool kOverlapsSoftmax = kE4m3 && kWarpgroups == 1;
+  static constexpr int kWideningWarps = kE4m3 ? 2 : 0;
   static constexpr int kStages = kChannels == 256 ? 2 + kE4m3 : kWarpgroups == 3 ? 6 : kStoredSlabs < kSlabs ? 4 : 3;
-  // V's ring, or with e4m3 the ring that it is widened into. Those stages follow the loaded ones.
+  // V's ring. With e4m3, V is loaded in K's ring and widened into this one, whose stages follow the loaded ones.
   static constexpr int kValueStages = kE4m3 ? 2 : kStages;
   static constexpr int kItemSlots = 4;
 
   // A narrow CTA takes half of an SM, so the kernels before and after it can overlap with it.
   static constexpr int kCtasPerSm = kWarpgroups == 1 ? 2 : 1;
-  static constexpr int kLoadRegisters = kWarpgroups == 3 ? 32 : 24;
-  static constexpr int kMathRegisters = kWarpgroups == 1 ? 232 : kWarpgroups == 2 ? 240 : 160;
+  static constexpr int kLoadRegisters = kWarpgroups == 3 ? 32 : kOverlapsSoftmax ? 40 : 24;
+  static constexpr int kMathRegisters = kWarpgroups == 1 ? 256 - kLoadRegisters : kWarpgroups == 2 ? 240 : 160;
 
   static constexpr int kQSlabBytes = kRows * kSlabRowBytes;
   static constexpr int kKeySlabBytes = kKeys * kSlabRowBytes;
@@ -64,9 +66,8 @@ struct Control {
   uint64_t item_barriers[2 * S::kItemSlots];
   uint64_t q_barriers[2];
   uint64_t k_barriers[2 * S::kStages];
-  uint64_t v_barriers[2 * S::kStages];
+  uint64_t v_barriers[2 * S::kValueStages];
   uint64_t wants_item;
-  uint64_t widened_barriers[2 * S::kValueStages];
   float k_scale, v_scale;
   int answer;                   // from one math thread to the others
   SoftmaxRow folded[S::kRows];  // the segments so far
@@ -89,10 +90,7 @@ struct Shared {
   __device__ Ring item_ring() const { return {ptx::shared_address(control.item_barriers), S::kItemSlots}; }
   __device__ Ring q_ring() const { return {ptx::shared_address(control.q_barriers), 1}; }
   __device__ Ring k_ring() const { return {ptx::shared_address(control.k_barriers), S::kStages}; }
-  __device__ Ring loaded_v_ring() const { return {ptx::shared_address(control.v_barriers), S::kStages}; }
-  __device__ Ring v_ring() const {
-    return S::kE4m3 ? Ring{ptx::shared_address(control.widened_barriers), S::kValueStages} : loaded_v_ring();
-  }
+  __device__ Ring v_ring() const { return {ptx::shared_address(control.v_barriers), S::kValueStages}; }
   __device__ ptx::Barrier wants_item() const { return {ptx::shared_address(&control.wants_item)}; }
 
   __device__ uint32_t q() const { return ptx::shared_address(tiles.q); }

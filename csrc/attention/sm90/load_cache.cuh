@@ -29,14 +29,14 @@ __device__ inline void zero_key_tails(Shared<S> shared) {
   ptx::fence_async_proxy();
 }
 
-// Run by one warp for K and one for V. The lanes look up 32 pages at a time.
+// Run by one warp for K and one for V, but that with e4m3 the first loads both. The lanes look up 32 pages at a time.
 template <class S>
 __device__ void load_cache(const Params& params, Shared<S> shared, bool keys) {
-  const CUtensorMap& map = keys ? params.k_map : params.v_map;
   const uint32_t first_stage = keys ? shared.k(0) : shared.loaded_v(0);
-  Ring items = shared.item_ring(), ring = keys ? shared.k_ring() : shared.loaded_v_ring();
+  Ring items = shared.item_ring(), ring = keys ? shared.k_ring() : shared.v_ring();
   const int box_keys = 1 << params.box_shift;
-  prefetch_first_keys<S>(params, map);
+  prefetch_first_keys<S>(params, params.cache_map(keys));
+  if constexpr (S::kE4m3) prefetch_first_keys<S>(params, params.v_map);
   __syncwarp();
 
   for (;; items.advance()) {
@@ -56,7 +56,7 @@ __device__ void load_cache(const Params& params, Shared<S> shared, bool keys) {
       if (box % 32 == 0) pages = page_of_box(params, request, stored, key + ptx::lane() * box_keys);
       if (keys && step == steps - 1 && ptx::elect_one()) shared.wants_item().arrive();
       ring.wait_until_empty(keys ? "an empty K stage" : "an empty V stage");
-      load_step<S>(params, map, first_stage, ring, pages, box_keys, box, key, kv_head, policy);
+      load_step<S>(params, keys, first_stage, ring, pages, box_keys, box, key, kv_head, policy);
     }
   }
 }

@@ -51,7 +51,8 @@ class Math {
         complete_output();
       }
 #pragma unroll
-      for (int i = 0; S::kE4m3 && i < S::kUsedChannels / 2; ++i) output_[i] *= shared_.control.v_scale;
+      for (int i = 0; S::kE4m3 && i < S::kUsedChannels / 2; ++i)
+        output_[i] = output_[i] * kWidenedScale<S> * shared_.control.v_scale;
       finish(shared_.control.items[finished.slot], totals);
       __syncwarp();
       finished.release();
@@ -62,7 +63,7 @@ class Math {
   using Mask = typename S::Mask;
   using Item = typename S::Item;
   using Stored = typename S::Stored;
-  using Weight = typename S::Weight;
+  using Weights = uint32_t[S::kKeys / 16][4];
 
   __device__ const Item& item() const { return shared_.control.items[items_.slot]; }
 
@@ -79,6 +80,7 @@ class Math {
                  ptx::uniform(Mask::common_end(params_, next) - S::kKeys + 1)};
     // Rows past the item's hold junk. An infinite base is never raised, which keeps them off the softmax's slow path.
     const int used_rows = ptx::uniform(next.tokens) * params_.packing.heads;
+    has_rows_ = 16 * warp_ < used_rows;
 #pragma unroll
     for (int half = 0; half < 2; ++half)
       softmax_.rows[half] = {tile_row(warp_, half) < used_rows ? -INFINITY : INFINITY};
@@ -132,8 +134,23 @@ class Math {
     pass_turn();
     ptx::wgmma_wait<1>();
     take_scores();
-    complete_output();
-    take_softmax<kFirstOfItem>();
+    if constexpr (S::kOverlapsSoftmax) {
+      Weights next = {};
+      float late[2] = {1, 1};
+      if (has_rows_)
+        weigh<kFirstOfItem>(next, [&](const float (&factors)[2]) { late[0] = factors[0], late[1] = factors[1]; });
+      ptx::pin(next);
+      complete_output();
+      if (!kFirstOfItem && __any_sync(ptx::kAllLanes, late[0] != 1 || late[1] != 1)) rescale(late);
+      // The XOR is with zero. After a plain copy ptxas gives both sets the same registers, and serializes the MMAs.
+#pragma unroll
+      for (int i = 0; i < S::kKeys / 4; ++i) weights_[i / 4][i % 4] = next[i / 4][i % 4] ^ params_.requests >> 31;
+      ptx::pin(weights_);
+      ptx::pin(output_);
+    } else {
+      complete_output();
+      take_softmax<kFirstOfItem>();
+    }
   }
 
   __device__ void issue_scores() {
@@ -163,7 +180,7 @@ class Math {
     ptx::wgmma_begin();
 #pragma unroll
     for (int i = 0; i < S::kKeys / 16; ++i) {
-      ptx::wgmma<Weight, 1>(output_, weights_[i], v + i * 16 * kSlabRowBytes, accumulate || i > 0);
+      ptx::wgmma<typename S::Element, 1>(output_, weights_[i], v + i * 16 * kSlabRowBytes, accumulate || i > 0);
     }
     ptx::wgmma_commit();
   }
@@ -193,14 +210,23 @@ class Math {
     key_ += S::kKeys;
   }
 
+  template <bool kFirstOfItem, class Rescale>
+  __device__ void weigh(Weights& weights, Rescale rescale) {
+    const bool by_row = S::kE4m3 && params_.to_tanh == 0.0f;
+    const float to_log2[2] = {by_row ? row_scales_[0] : params_.to_log2, by_row ? row_scales_[1] : params_.to_log2};
+    softmax_.template step<kFirstOfItem>(scores_, to_log2, weights, rescale);
+  }
+
+  __device__ void rescale(const float (&factors)[2]) {
+#pragma unroll
+    for (int i = 0; i < S::kUsedChannels / 2; ++i) output_[i] *= factors[i / 2 % 2];
+  }
+
   // In an item's first step the output is still that of the item before.
   template <bool kFirstOfItem>
   __device__ void take_softmax() {
-    const bool by_row = S::kE4m3 && params_.to_tanh == 0.0f;
-    const float to_log2[2] = {by_row ? row_scales_[0] : params_.to_log2, by_row ? row_scales_[1] : params_.to_log2};
-    softmax_.template step<kFirstOfItem>(scores_, to_log2, weights_, [&](const float (&factors)[2]) {
-#pragma unroll
-      for (int i = 0; i < (kFirstOfItem ? 0 : S::kUsedChannels / 2); ++i) output_[i] *= factors[i / 2 % 2];
+    weigh<kFirstOfItem>(weights_, [&](const float (&factors)[2]) {
+      if (!kFirstOfItem) rescale(factors);
     });
     ptx::pin(weights_);
     if constexpr (!kFirstOfItem) ptx::pin(output_);
@@ -241,12 +267,13 @@ class Math {
 
   int key_;  // the first of the next step
   int end_key_;
+  bool has_rows_;   // whether any of this warp's are the item's
   Range unmasked_;  // steps that start here hide no key
-  Softmax<Weight> softmax_;
+  Softmax<S> softmax_;
   uint32_t query_[S::kQInRegisters ? S::kUsedChannels / 16 : 1][4];
   float row_scales_[2];  // with e4m3, each row's own `to_tanh`, or with no cap its `to_log2`
   float scores_[S::kKeys / 2];
-  uint32_t weights_[S::kKeys / 16][4];
+  Weights weights_;
   float output_[S::kUsedChannels / 2];
 };
 

@@ -48,10 +48,12 @@ __device__ inline void exponentiate(const float (&scores)[kCount], const float (
 // kTarget. bf16 has fp32's exponents, and starts low to leave room for sharp logits. fp16 has few, and would lose small
 // weights that matter if a large one has a value of zero, as an attention sink does. So there the base also follows the
 // logits down, while the fp32 sums have room.
-template <class Element>
+template <class S>
 struct WeightRange {
-  static constexpr bool kFollowsDown = std::is_same_v<Element, Fp16>;
-  static constexpr int kHighest = kFollowsDown ? 15 : 80, kTarget = kFollowsDown ? 5 : -24, kLowest = -12;
+  static constexpr bool kFollowsDown = std::is_same_v<typename S::Element, Fp16>;
+  // Values that were widened to bf16 are tiny, so their weights start higher.
+  static constexpr int kHighest = kFollowsDown ? 15 : S::kE4m3 ? 92 : 80;
+  static constexpr int kTarget = kFollowsDown ? 5 : S::kE4m3 ? 20 : -24, kLowest = -12;
   static constexpr int kLargestSum = 100;
 
   // Whether a thread's sum of at most 32 weights leaves any doubt. The margin is for rounding.
@@ -63,9 +65,10 @@ struct WeightRange {
 // the maximum is conditional. The weights are tried on the old base, and their sums show if that went well. If not, the
 // step is done again, so after one such the next few look at the maximum first. Either way a row decides for itself and
 // by the same rule, so its bits do not depend on the others.
-template <class Element>
+template <class S>
 struct Softmax {
-  using Limits = WeightRange<Element>;
+  using Element = typename S::Element;
+  using Limits = WeightRange<S>;
   static constexpr int kWarySteps = 8;
 
   SoftmaxRow rows[2];
