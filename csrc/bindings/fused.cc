@@ -145,6 +145,11 @@ bool rms_norm(TensorView x_in, Optional<TensorView> residual, TensorView weight,
                             check_norm_weight("input_weight", input_weight, x, "[hidden]"),
                             check_norm_settings(eps, weight_offset),
                             scales ? check_quantized(x, out, *scales, given) : fused::Quantized{}};
+  if (residual && norm.out.data == norm.x.data) {  // in place
+    for (const Argument& written : {x, Argument("residual", *residual)})
+      written.writable().apart_from("weight", weight).apart_from("input_weight", input_weight);
+    x.apart_from("residual", residual);
+  }
   if (!x.on_gpu() || x.size(0) == 0) return false;
   fused::rms_norm(norm, OnDeviceOf(x).queue());
   return true;

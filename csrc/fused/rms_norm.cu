@@ -32,23 +32,22 @@ __global__ void __launch_bounds__(kBlockThreads) rms_norm_kernel(const __grid_co
     }
   };
   Eight values[kVectors];
-  const auto store = [&](const Tensor<2>& to) {
+  const auto store = [&](const Tensor<2>& to, bool streams) {
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
-      if (row.column(i) < row.length)
-        *reinterpret_cast<uint4*>(start(to) + row.column(i)) = values[i].template packed<Element>();
+      if (row.column(i) >= row.length) continue;
+      auto* const at = reinterpret_cast<uint4*>(start(to) + row.column(i));
+      streams ? __stcs(at, values[i].template packed<Element>()) : void(*at = values[i].template packed<Element>());
     }
   };
 
-  // With few rows, the next GEMM gains by loading weights early. With more, waiting kernels crowd onto a few SMs.
-  const bool releases_early = norm.x.size[0] <= 128;
-  if (releases_early) ptx::release_next_kernel();
   for (int i = 0; row.index == 0 && row.column(i) < row.length; ++i) {
     ptx::prefetch_to_l2(static_cast<const Element*>(norm.weight) + row.column(i));
     if (norm.input_weight) ptx::prefetch_to_l2(static_cast<const Element*>(norm.input_weight) + row.column(i));
   }
-  ptx::wait_for_previous_kernel();
-  if (!releases_early) ptx::release_next_kernel();
+  // Many rows release the next kernel only once they are read, or it would take room from those that have yet to start.
+  const bool releases_late = norm.x.size[0] > 256;
+  releases_late ? ptx::wait_for_previous_kernel() : wait_and_release(norm.x);
 
   // Every load is issued before the first store, which could alias it.
   uint4 inputs[kVectors] = {}, residuals[kVectors] = {}, weights[kVectors] = {};
@@ -69,15 +68,17 @@ __global__ void __launch_bounds__(kBlockThreads) rms_norm_kernel(const __grid_co
 #pragma unroll
     for (int j = 0; j < 8; ++j) values[i].at[j] = input.at[j] + residual.at[j];
   }
-  if (norm.sum.data) store(norm.sum);
+  // A large sum would not last in L2 until the next norm, and a new one takes room from the output.
+  if (norm.sum.data) store(norm.sum, norm.x.size[0] > 1024 && norm.sum.data != norm.residual.data);
   normalize_row<Element, 1>(norm, row, values, weights);
+  if (releases_late) ptx::release_next_kernel();
   if constexpr (kQuantizes) {
     quantize_row(norm.quantized, row, [&](auto use) {
 #pragma unroll
       for (int i = 0; i < kVectors; ++i) use(row.column(i), values[i]);
     });
   } else {
-    store(norm.out);
+    store(norm.out, false);
   }
 }
 

@@ -54,4 +54,12 @@ struct Row {
   }
 };
 
+// With few rows, the next GEMM gains by loading weights early. With more, waiting kernels crowd onto a few SMs.
+__device__ inline void wait_and_release(const Tensor<2>& rows) {
+  const bool early = rows.size[0] <= 32;
+  if (early) ptx::release_next_kernel();
+  ptx::wait_for_previous_kernel();
+  if (!early) ptx::release_next_kernel();
+}
+
 }  // namespace fastbackend::fused

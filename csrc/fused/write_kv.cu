@@ -15,7 +15,9 @@ struct WriteParams {
   CacheWrite write;
   Rope rope;             // q has no heads if there is no rotation
   int threads_per_head;  // a power of two if heads are normalized
-  int blocks_per_token;
+  int threads_per_token;
+  int tokens_per_block, blocks_per_token;  // at least one of these is 1
+  int tokens;
 };
 
 template <class Element>
@@ -56,9 +58,10 @@ struct Angles {
 
 template <class Element, class Stored>
 __global__ void __launch_bounds__(kWriteThreads) write_kv_kernel(const __grid_constant__ WriteParams params) {
-  const auto& [write, rope, threads_per_head, blocks_per_token] = params;
-  const int token = blockIdx.x / blocks_per_token;
-  const int index = blockIdx.x % blocks_per_token * kWriteThreads + threadIdx.x;
+  const auto& [write, rope, threads_per_head, threads_per_token, tokens_per_block, blocks_per_token, tokens] = params;
+  const int in_block = lesser<int>(threadIdx.x / threads_per_token, tokens_per_block - 1);
+  const int token = blockIdx.x / blocks_per_token * tokens_per_block + in_block;
+  const int index = blockIdx.x % blocks_per_token * kWriteThreads + threadIdx.x - in_block * threads_per_token;
   const int q_heads = rope.q.size[1], kv_heads = write.k.size[1], size = write.k.size[2];
   const int any_head = index / threads_per_head;
   const bool is_q = any_head < q_heads, is_v = any_head >= q_heads + kv_heads;
@@ -73,7 +76,7 @@ __global__ void __launch_bounds__(kWriteThreads) write_kv_kernel(const __grid_co
   ptx::release_next_kernel();
   if (weight && has_low && token == 0) ptx::prefetch_to_l2(weight + 2 * offset);
   ptx::wait_for_previous_kernel();
-  if (is_v && head >= kv_heads) return;
+  if (token >= tokens || index >= threads_per_token) return;
 
   Element* row = head_of<Element>(is_q ? rope.q : is_v ? write.v : write.k, token, head) + column;
   const int64_t slot = token < write.slot_count ? write.slots[token] : -1;
@@ -127,10 +130,13 @@ __global__ void __launch_bounds__(kWriteThreads) write_kv_kernel(const __grid_co
 void rope_write_kv(const CacheWrite& write, const Rope& rope, Queue queue) {
   const unsigned pairs = ceil_div<int>(write.k.size[2], 16);
   const int threads_per_head = rope.normalizes() ? std::bit_ceil(pairs) : pairs;
-  const int blocks_per_token = ceil_div<int>((rope.q.size[1] + 2 * write.k.size[1]) * threads_per_head, kWriteThreads);
+  const int threads_per_token = (rope.q.size[1] + 2 * write.k.size[1]) * threads_per_head;
+  const int tokens_per_block = greater(1, kWriteThreads / threads_per_token);
+  const int blocks_per_token = ceil_div(threads_per_token, kWriteThreads);
   const int tokens = rope.positions.data ? write.k.size[0] : write.slot_count;
-  const Grid grid = {tokens * blocks_per_token, kWriteThreads};
-  const WriteParams params = {write, rope, threads_per_head, blocks_per_token};
+  const Grid grid = {ceil_div(tokens, tokens_per_block) * blocks_per_token, kWriteThreads};
+  const WriteParams params = {write, rope, threads_per_head, threads_per_token, tokens_per_block, blocks_per_token,
+                              tokens};
   with_element(write.dtype, [&]<class Element>(Element) {
     write.scales.e4m3 ? launch<write_kv_kernel<Element, E4m3>>(grid, params, queue)
                       : launch<write_kv_kernel<Element, Element>>(grid, params, queue);

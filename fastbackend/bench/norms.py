@@ -78,7 +78,9 @@ def _ours(inputs: NormInputs, x: Tensor, residual: Tensor) -> Outputs:
     if case.scaling:
         quantized, total = quantized_rms_norm(x, residual, weight, EPS, inputs.scale, block=block)
         return *quantized, total
-    out, total = add_rms_norm(x, residual, weight, EPS) if case.adds else (rms_norm(x, weight, EPS), residual)
+    if not case.adds:
+        return rms_norm(x, weight, EPS), None, residual
+    out, total = add_rms_norm(x, residual, weight, EPS, in_place=True)  # as the plugins do in the place of that kernel
     return out, None, total
 
 

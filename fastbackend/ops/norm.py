@@ -25,12 +25,20 @@ def _rms_norm(x: Tensor, *norm: Any) -> Tensor:
     return out
 
 
-def _add_rms_norm(x: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
-    out, total = _new_normed_and_sum(x)
+def _add_into(out: Tensor, total: Tensor, x: Tensor, *others: Any) -> None:
     if not launch("rms_norm", x, *others, out, total, None, False):
         for target, value in zip((out, total), reference.wide_add_rms_norm(x, *others), strict=True):
             target.copy_(value)
-    return out, total
+
+
+def _add_rms_norm(x: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+    outputs = _new_normed_and_sum(x)
+    _add_into(*outputs, x, *others)
+    return outputs
+
+
+def _add_rms_norm_in_place(x: Tensor, residual: Tensor, *norm: Any) -> None:
+    _add_into(x, residual, x, residual, *norm)
 
 
 _rms_norm_op = define_op(
@@ -38,6 +46,9 @@ _rms_norm_op = define_op(
 )
 _add_rms_norm_op = define_op(
     f"add_rms_norm(Tensor x, Tensor residual, {NORM_SCHEMA}) -> (Tensor, Tensor)", _add_rms_norm, _new_normed_and_sum
+)
+_add_rms_norm_in_place_op = define_op(
+    f"add_rms_norm_in_place(Tensor(a!) x, Tensor(b!) residual, {NORM_SCHEMA}) -> ()", _add_rms_norm_in_place
 )
 
 
@@ -54,9 +65,13 @@ def add_rms_norm(
     *,
     weight_offset: float = 0.0,
     input_weight: Tensor | None = None,
+    in_place: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """`rms_norm(x + residual)` and `x + residual`, as two new tensors.
+    """`rms_norm(x + residual)` and `x + residual`, as two new tensors, or `in_place` of `x` and `residual`.
 
     With `input_weight`, `x` is first replaced by its own `rms_norm` with that weight.
     """
+    if in_place:
+        _add_rms_norm_in_place_op(x, residual, weight, eps, weight_offset, input_weight)
+        return x, residual
     return _add_rms_norm_op(x, residual, weight, eps, weight_offset, input_weight)

@@ -15,7 +15,7 @@ EVERYWHERE = {
     "plan_entries_kernel": 1,
     "plan_items_kernel": 1,
     "write_kv_kernel": 2 * 2,
-    "quantize_kernel": 2,
+    "quantize_kernel": 2 * 4,
     "route_kernel": 4,
     "rms_norm_kernel": 2 * 10 * 2,
 }

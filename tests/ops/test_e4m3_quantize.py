@@ -35,7 +35,11 @@ def assert_stands_for(quantized, exact, scale=None, block=False):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=name_of)
 @pytest.mark.parametrize("scaling", SCALINGS)
-@pytest.mark.parametrize("shape", [(0, 64), (1, 16), (7, 576), (3, 2064), (133, 14336), (2, 28672)], ids=name_of)
+@pytest.mark.parametrize(
+    "shape",
+    [(0, 64), (1, 16), (7, 576), (3, 2064), (133, 14336), (2, 28672), (2203, 144), (1101, 2064), (601, 4112)],
+    ids=name_of,
+)
 def test_quantize(device, shape, scaling, dtype):
     x = activations(device, shape, dtype)
     assert_stands_for(fastbackend.quantize(x, **SCALINGS[scaling]), x.double(), **SCALINGS[scaling])

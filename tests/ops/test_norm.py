@@ -45,12 +45,30 @@ def check(x, residual, weight, eps=1e-5):
     Expected.of(lambda x, r, w: normalize(x + r, w, eps), x, residual, weight).check(out, "add_rms_norm")
     assert_same_bits(total, x + residual, "sum")
     assert_same_bits(torch.stack([x, residual]), before, "inputs")
+    own = padded_copy(x, 8), padded_copy(residual, 24)
+    returned = fastbackend.add_rms_norm(*own, weight, eps, in_place=True)
+    assert returned[0] is own[0] and returned[1] is own[1]
+    assert_same_bits(torch.stack(own), torch.stack([out, total]), "in place")
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=name_of)
 @pytest.mark.parametrize("shape", SHAPES, ids=name_of)
 def test_shapes(device, shape, dtype):
     check(*inputs(device, shape, dtype))
+
+
+def test_in_place_refuses_arguments_that_share_memory(device):
+    x, residual, weight = inputs(device, (4, 64), torch.bfloat16)
+    before = torch.stack([x, residual])
+    for arguments in (
+        (x, x, weight),
+        (x, residual, x[1]),
+        (x, residual, residual[3]),
+        (x, weight.expand(4, -1), x[0] + 1),
+    ):
+        with pytest.raises(ValueError, match=r"^(x|residual) must"):
+            fastbackend.add_rms_norm(*arguments, 1e-5, in_place=True)
+    assert_same_bits(torch.stack([x, residual]), before)
 
 
 @pytest.mark.gpu

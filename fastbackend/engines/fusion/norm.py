@@ -31,6 +31,7 @@ class Norm:
     eps: float
     offset: float = 0.0
     has_weight: bool = True
+    overwrites: bool = False  # whether the engine's own module does so to `x` and `residual`, which are then free
     reader: "Projection | None" = None  # the FP8 layer that alone reads the output, for which it is quantized
     deferred: bool = False  # whether the norm that alone reads the output does this one's work too
 
@@ -43,7 +44,7 @@ class Norm:
         return (self.size, self.eps, self.offset) == (other.size, other.eps, other.offset)
 
     def run(
-        self, x: Tensor, residual: Tensor | None = None, input_weight: Tensor | None = None
+        self, x: Tensor, residual: Tensor | None = None, input_weight: Tensor | None = None, in_place: bool = False
     ) -> tuple[Tensor | Quantized, Tensor]:
         """The normalized sum and the sum, for `x` [tokens, size]. `input_weight` needs a residual."""
         weight, eps, offset = self.module.weight.data, self.eps, self.offset
@@ -52,7 +53,9 @@ class Norm:
             return self.reader.operands().norm(x, residual, weight, eps, offset, input_weight)
         if residual is None:
             return rms_norm(x, weight, eps, weight_offset=offset), x
-        return add_rms_norm(x, residual, weight, eps, weight_offset=offset, input_weight=input_weight)
+        return add_rms_norm(
+            x, residual, weight, eps, weight_offset=offset, input_weight=input_weight, in_place=in_place
+        )
 
     def install(self) -> None:
         self.module.fastbackend = self
@@ -79,7 +82,9 @@ def _forward(module: Any, x: Any, residual: Tensor | None = None, *others: Any, 
     if norm.deferred:
         return Pending(x, module.weight.data, None)
     if x.dim() == 2:
-        normed, total = norm.run(x, residual, input_weight)
+        # That halves what passes through L2. A compiler would add copies to keep its graph free of such writes.
+        in_place = norm.overwrites and input_weight is None and not torch.compiler.is_compiling()
+        normed, total = norm.run(x, residual, input_weight, in_place)
         return normed if residual is None else (normed, total)
     rows = None if residual is None else residual.reshape(-1, norm.size)
     normed, total = norm.run(x.reshape(-1, norm.size), rows, input_weight)

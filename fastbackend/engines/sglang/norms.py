@@ -44,8 +44,7 @@ def describe_norm(module: Any) -> Norm | None:
     if runs(module, Gemma3RMSNorm):
         return _Norm(module, len(module.weight), module.eps, offset=1.0)
     if runs(module, RMSNorm) and not (module.variance_size_override or module.cast_x_before_out_mul):
-        plain = not (module.fp32_residual or module.override_orig_dtype)
-        return (
-            _Norm(module, module.hidden_size, module.variance_epsilon, has_weight=module.has_weight) if plain else None
-        )
+        if module.fp32_residual or module.override_orig_dtype:
+            return None
+        return _Norm(module, module.hidden_size, module.variance_epsilon, has_weight=module.has_weight, overwrites=True)
     return None

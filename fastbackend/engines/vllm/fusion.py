@@ -119,7 +119,9 @@ class _Vllm(Engine):
         if _runs(module, GemmaRMSNorm):
             return Norm(module, len(module.weight), module.variance_epsilon, offset=1.0)
         if _runs(module, RMSNorm) and module.variance_size_override is None:
-            return Norm(module, module.hidden_size, module.variance_epsilon, has_weight=module.has_weight)
+            return Norm(
+                module, module.hidden_size, module.variance_epsilon, has_weight=module.has_weight, overwrites=True
+            )
         return None
 
     def norms_objection(self) -> str | None:
