@@ -221,8 +221,10 @@ void run(const Layer& layer, const Config& config, void* workspace, Queue queue)
       up.rounding = {};
     }
   }
-  sorted.prefetch = prefetch_of(layer.w13, pairs);
-  if (sorts) sort(sorted, queue);
+  if (sorts) {
+    sorted.prefetch = prefetch_of(layer.w13, pairs);
+    sort(sorted, queue);
+  }
   multiply(up, layer, layer.w13, x, up_kernel, config.up, sorted, queue);
   multiply(down, layer, layer.w2, inner, down_kernel, config.down, sorted, queue);
 }

@@ -42,6 +42,9 @@ struct Footprint {
   // An equal share of the busiest scheduler's 512 for each lane. A kernel that needs more takes them from its loaders.
   FB_ANYWHERE constexpr int even_registers() const { return 512 / (multiply_warps / 4 + 1) / 8 * 8; }
   FB_ANYWHERE constexpr bool moves_registers() const { return registers > even_registers(); }
+  FB_ANYWHERE constexpr int loader_registers() const {
+    return even_registers() - multiply_warps / 4 * (registers - even_registers());
+  }
   FB_ANYWHERE constexpr int threads() const { return 32 * (multiply_warps + (moves_registers() ? 4 : load_warps)); }
 };
 

@@ -179,6 +179,8 @@ __device__ __forceinline__ void multiply(const GroupedParams& params, uint32_t s
     // All that a format reads of the expert's product.
     gemm::Params product;
     product.n = params.first.n, product.fp16 = params.first.fp16, product.gated = params.first.gated;
+    product.weight_scale = params.first.weight_scale;
+    product.weight_scale.data += tile.expert * params.scale_stride;
     product.packing = params.first.packing;
     product.packing.extra =
         static_cast<const char*>(product.packing.extra) + int64_t{tile.expert} * params.extra_stride;
@@ -194,8 +196,6 @@ __global__ void __maxnreg__(gemm::registers_at_launch(F::footprint({kRows, kToke
   extern __shared__ __align__(1024) char memory[];
   constexpr gemm::Footprint kFootprint = F::footprint({kRows, kTokens});
   constexpr int kMultiplyWarps = kFootprint.multiply_warps, kGatherWarps = kFootprint.load_warps - 1;
-  constexpr int kLoaderRegisters =
-      kFootprint.even_registers() * (kMultiplyWarps / 4 + 1) - kMultiplyWarps / 4 * kFootprint.registers;
   static_assert(kFootprint.threads() == 32 * (kMultiplyWarps + 1 + kGatherWarps));
   const uint32_t shared = ptx::shared_address(memory);
   const Ring ring{shared + params.first.barriers, params.first.config.stages};
@@ -212,7 +212,7 @@ __global__ void __maxnreg__(gemm::registers_at_launch(F::footprint({kRows, kToke
   __syncthreads();
 
   if (warp >= kMultiplyWarps) {
-    if constexpr (kFootprint.moves_registers()) ptx::shrink_registers<kLoaderRegisters>();
+    if constexpr (kFootprint.moves_registers()) ptx::shrink_registers<kFootprint.loader_registers()>();
     if (warp == kMultiplyWarps) {
       load_weights<F, kRows, kTokens>(params, shared, ring);
     } else if (F::rounds_tokens({kRows, kTokens}) && warp == kMultiplyWarps + kGatherWarps) {

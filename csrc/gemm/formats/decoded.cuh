@@ -50,7 +50,9 @@ struct DecodedFormat : SlabFormat {
   FB_ANYWHERE static constexpr Footprint footprint(TileShape tile) {
     const auto [rows, tokens] = tile;
     const int registers = rows == 256    ? 96
-                          : rows == 192  ? (tokens <= 96 ? 128 : 152)
+                          : rows == 192  ? (tokens <= 96    ? 128
+                                            : tokens <= 160 ? 152
+                                                            : 160)
                           : tokens <= 64 ? (rows == 64 ? 104 : 80)
                                          : (tokens <= 192 ? 168 : 232);
     return {rows / 16, 2, registers, operand_bytes<DecodedFormat>(tile), tile.staging_bytes()};

@@ -27,7 +27,9 @@ struct BlockFormat : SlabFormat {
   template <int kRows, int kTokens>
   __device__ __forceinline__ static void multiply(const Params& params, float (&sums)[kTokens / 2], const Run& run,
                                                   TileOrigin, Ring& ring, int warp) {
-    float products[kTokens / 2] = {};
+    // A scale for a whole row waits for the end, as it must in the experts' wide tiles, whose bits are the same.
+    const bool by_row = params.weight_scale.row_shift == 0 && params.weight_scale.block_stride == 0;
+    float products[kTokens / 2] = {}, rows[2] = {};
 #pragma unroll
     for (float& sum : sums) sum = 0;
 #pragma unroll 1
@@ -35,7 +37,8 @@ struct BlockFormat : SlabFormat {
       ring.wait_until_full("a full GEMM stage");
       // Read before the MMAs, whose end frees the stage for all four warps.
       const uint32_t row = Scales<kRows, kTokens>::of_weights(ring) + 4 * (16 * warp + ptx::lane() / 4);
-      const float rows[2] = {ptx::load_shared_float(row), ptx::load_shared_float(row + 4 * 8)};
+      rows[0] = ptx::load_shared_float(row), rows[1] = ptx::load_shared_float(row + 4 * 8);
+      const float now[2] = {by_row ? 1 : rows[0], by_row ? 1 : rows[1]};
       float2 tokens[kTokens / 8];
 #pragma unroll
       for (int j = 0; j < kTokens / 8; ++j) {
@@ -48,9 +51,11 @@ struct BlockFormat : SlabFormat {
       run.release(ring);
 #pragma unroll
       for (int i = 0; i < kTokens / 2; ++i) {
-        sums[i] = fmaf(products[i], (i % 2 ? tokens[i / 4].y : tokens[i / 4].x) * rows[i / 2 % 2], sums[i]);
+        sums[i] = fmaf(products[i], (i % 2 ? tokens[i / 4].y : tokens[i / 4].x) * now[i / 2 % 2], sums[i]);
       }
     }
+#pragma unroll
+    for (int i = 0; i < kTokens / 2; ++i) sums[i] *= by_row ? rows[i / 2 % 2] : 1;
   }
 };
 

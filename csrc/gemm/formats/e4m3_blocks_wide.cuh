@@ -49,7 +49,7 @@ struct WideBlockFormat : SlabFormat {
             warps * warp_staging_bytes(tile.rows)};
   }
 
-  template <int kRows, int kTokens>
+  template <int kRows, int kTokens, bool kScalesWeights = true>
   __device__ __forceinline__ static void multiply(const Params& params, float (&sums)[kRows / 2], const Run& run,
                                                   TileOrigin, Ring& ring, int warp) {
     // The registers hold the products of only half of the tallest tile beside its sums.
@@ -72,7 +72,7 @@ struct WideBlockFormat : SlabFormat {
         float factors[kPassRows / 16];
 #pragma unroll
         for (int i = 0; i < kPassRows / 16; ++i) {
-          const float2 pair = scales.rows[first / 64 + i / 4];
+          const float2 pair = kScalesWeights ? scales.rows[first / 64 + i / 4] : float2{1, 1};
           factors[i] = scales.tokens[i % 2] * (i / 2 % 2 ? pair.y : pair.x);
         }
         ptx::pin(factors);

@@ -101,9 +101,9 @@ __global__ void __maxnreg__(registers_at_launch(F::footprint({kRows, kTokens})))
     gemm_kernel(const __grid_constant__ Params params) {
   extern __shared__ __align__(1024) char memory[];
   constexpr Footprint kFootprint = F::footprint({kRows, kTokens});
-  constexpr int kMultiplyWarps = kFootprint.multiply_warps, kLoaderRegisters = 40;
-  static_assert(!kFootprint.moves_registers() || kMultiplyWarps / 4 * kFootprint.registers + kLoaderRegisters <=
-                                                     (kMultiplyWarps / 4 + 1) * kFootprint.even_registers());
+  constexpr int kMultiplyWarps = kFootprint.multiply_warps,
+                kLoaderRegisters = lesser(kFootprint.loader_registers(), 40);
+  static_assert(kLoaderRegisters >= 24);
   const uint32_t shared = ptx::shared_address(memory);
   const Ring ring{shared + params.barriers, params.config.stages};
   const int warp = ptx::warp();
