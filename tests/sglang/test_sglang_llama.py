@@ -68,7 +68,8 @@ def test_a_decode_graph_has_one_plan_and_eight_kernels_a_layer(engine):
     _, kernels = engine.call("trace", "score", texts(8, seed=4), [4], False)
     steps = [replay for replay in replays(kernels) if ATTENTION in replay]
     assert len(steps) >= 3
-    layer = ["gemm", "rope_write_kv", "paged_attention", "gemm", "add_rms_norm", "gemm", "gemm", "add_rms_norm"]
+    norm = "add_rms_norm_in_place"
+    layer = ["gemm", "rope_write_kv", "paged_attention", "gemm", norm, "gemm", "gemm", norm]
     for step in steps:
         names = [name.removeprefix("fastbackend::") for name in step]
         assert names[:2] == ["aten::copy_", "plan_attention"] and names.count("plan_attention") == 1

@@ -161,5 +161,8 @@ def test_eager_layer_is_eight_kernels_with_nothing_between(checkpoint, name):
         if "::" in event.name and (event.cpu_parent is None or event.cpu_parent.name.endswith("vllm_rope_attention"))
     ]
     kernels = [name for name in names if name not in no_kernel | {"vllm_rope_attention"}]
-    layer = ["gemm", "rope_write_kv", "paged_attention", "gemm", "add_rms_norm", "gemm", "gemm", "add_rms_norm"]
+    # Gemma's norms leave their inputs alone, as do Transformers' layers, which run Llama in newer releases.
+    overwrites = name != "gemma3" and not type(worker.model).__name__.startswith("Transformers")
+    norm = "add_rms_norm_in_place" if overwrites else "add_rms_norm"
+    layer = ["gemm", "rope_write_kv", "paged_attention", "gemm", norm, "gemm", "gemm", norm]
     assert kernels[kernels.index("rms_norm") :][:18] == ["rms_norm", *layer, *layer, "gemm"]
