@@ -7,6 +7,7 @@ import pytest
 import torch
 import vllm
 from random_model import LLAMA3_ROPE
+from vllm.config.kernel import IrOpPriorityConfig
 from vllm.model_executor.models.registry import ModelRegistry
 from vllm_engine import assert_close, assert_matches_transformers, logits_of, start
 
@@ -147,9 +148,20 @@ def test_a_replaced_cache_is_used_and_the_old_one_freed(checkpoint):
     assert [storage() for storage in old] == [None, None]
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen3", "gemma3"])
-def test_eager_layer_is_eight_kernels_with_nothing_between(checkpoint, name):
-    worker = start(checkpoint(MODELS[name][0], **MODELS[name][1]))
+@pytest.mark.parametrize(
+    ("name", "provider", "norm"),
+    [
+        ("llama", "native", "add_rms_norm"),
+        ("qwen3", "native", "add_rms_norm"),
+        ("qwen3", "vllm_c", "add_rms_norm_in_place"),
+        ("gemma3", "vllm_c", "add_rms_norm"),
+    ],
+)
+def test_eager_layer_is_eight_kernels_with_nothing_between(checkpoint, name, provider, norm):
+    """The norm overwrites its inputs only where vLLM's own would."""
+    worker = start(
+        checkpoint(MODELS[name][0], **MODELS[name][1]), ir_op_priority=IrOpPriorityConfig(fused_add_rms_norm=[provider])
+    )
     worker.allocate_cache()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         worker.step([[1] * 5], [(0, 5)], padding=3)
@@ -161,8 +173,5 @@ def test_eager_layer_is_eight_kernels_with_nothing_between(checkpoint, name):
         if "::" in event.name and (event.cpu_parent is None or event.cpu_parent.name.endswith("vllm_rope_attention"))
     ]
     kernels = [name for name in names if name not in no_kernel | {"vllm_rope_attention"}]
-    # Gemma's norms leave their inputs alone, as do Transformers' layers, which run Llama in newer releases.
-    overwrites = name != "gemma3" and not type(worker.model).__name__.startswith("Transformers")
-    norm = "add_rms_norm_in_place" if overwrites else "add_rms_norm"
     layer = ["gemm", "rope_write_kv", "paged_attention", "gemm", norm, "gemm", "gemm", norm]
     assert kernels[kernels.index("rms_norm") :][:18] == ["rms_norm", *layer, *layer, "gemm"]

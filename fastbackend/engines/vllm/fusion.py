@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
+from vllm import envs
 from vllm.config import CompilationMode, VllmConfig
 from vllm.lora.layers import BaseLayerWithLoRA
 from vllm.model_executor.kernels.linear import MPLinearKernel
@@ -119,9 +120,11 @@ class _Vllm(Engine):
         if _runs(module, GemmaRMSNorm):
             return Norm(module, len(module.weight), module.variance_epsilon, offset=1.0)
         if _runs(module, RMSNorm) and module.variance_size_override is None:
-            return Norm(
-                module, module.hidden_size, module.variance_epsilon, has_weight=module.has_weight, overwrites=True
-            )
+            # Only vLLM's CUDA kernel does. Under the others a model may still hold the inputs, as EAGLE-3's taps do.
+            providers = self._config.kernel_config.ir_op_priority.fused_add_rms_norm
+            overwrites = providers[:1] == ["vllm_c"] and not envs.VLLM_BATCH_INVARIANT
+            size, eps = module.hidden_size, module.variance_epsilon
+            return Norm(module, size, eps, has_weight=module.has_weight, overwrites=overwrites)
         return None
 
     def norms_objection(self) -> str | None:
