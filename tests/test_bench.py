@@ -135,6 +135,21 @@ def test_the_check_allows_rounding_but_not_one_wrong_element(error):
     assert "1 of 2048 elements: [5, 7]" in mismatch(output, expected)
 
 
+@pytest.mark.parametrize(("dtype", "lost", "held"), [(torch.bfloat16, -2.662e-44, 1e-36), (torch.float16, 2e-8, 1e-6)])
+def test_the_check_allows_zero_only_for_what_underflows(dtype, lost, held):
+    """As in a row of attention whose sink outweighs every key."""
+    zeros = torch.zeros(2, 64, dtype=dtype)
+    assert mismatch(zeros, torch.full((2, 64), lost)) is None
+    assert "128 of 128" in mismatch(zeros, torch.full((2, 64), held))
+
+
+@pytest.mark.parametrize("size", [1e-30, 1, 1e30])
+def test_the_check_is_as_strict_at_any_size(size):
+    expected = torch.tensor([[size, -size, size, 0]])
+    assert mismatch(expected + 0.01 * size, expected) is None
+    assert "4 of 4" in mismatch(expected + 0.1 * size, expected)
+
+
 def test_absent_and_wrong_peers_get_a_reason_and_no_ratio(clock):
     def refuses():
         raise NotImplementedError("head size 96\nlong details")

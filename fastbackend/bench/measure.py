@@ -12,6 +12,7 @@ from fastbackend.bench import timing
 OURS = "fastbackend"
 TOLERANCE = 0.03
 _PLANS_IN_A_RUN = 32
+_FLUSHED = torch.finfo(torch.float32).tiny  # A GPU's fast arithmetic makes zero of anything smaller.
 
 
 class Contender(NamedTuple):
@@ -56,9 +57,17 @@ class Result:
         return theirs.us / ours.us
 
 
+def _root_mean_square(rows: Tensor) -> Tensor:
+    """Scaled first, or the squares would leave fp32's range long before the values do."""
+    largest = rows.abs().amax(-1, keepdim=True).clamp_min(_FLUSHED)
+    return largest * (rows / largest).square_().mean(-1, keepdim=True).sqrt()
+
+
 def mismatch(output: Tensor, expected: Tensor, tolerance: float = TOLERANCE) -> str | None:
     """How `output` is wrong, or None. Each element's allowance grows with its size and its row's root mean square."""
-    allowance = tolerance * (expected.abs() + expected.square().mean(-1, keepdim=True).sqrt())
+    limits = torch.finfo(output.dtype)
+    underflow = max(limits.tiny * limits.eps, _FLUSHED)
+    allowance = tolerance * (expected.abs() + _root_mean_square(expected)) + underflow
     output = output.reshape(expected.shape)
     right = (output - expected).abs() <= allowance
     if right.all():
