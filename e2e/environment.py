@@ -19,6 +19,8 @@ TIMEOUT = float(os.environ.get("FASTBACKEND_E2E_TIMEOUT", "600"))
 
 # A reference must be plain PyTorch. Newer Transformers would fetch kernels from the Hub, or fail without that package.
 os.environ["USE_HUB_KERNELS"] = "0"
+# Otherwise vLLM gives each compiled model a cache of its own, and spends 40 s of every start on the same sampler.
+os.environ.setdefault("TRITON_CACHE_DIR", str(Path.home() / ".triton" / "cache"))
 
 
 def this_folder_on_the_path():
