@@ -62,8 +62,8 @@ def test_holds_every_kernel_and_no_other(chip):
 def test_no_kernel_spills_registers(chip):
     assert len(stack_sizes(chip)) == sum(FAMILIES[chip].values())
     spilling = {name: size for name, size in stack_sizes(chip).items() if size}
-    # Attention's loading warps have 24 registers. The one that widens an e4m3 cache gains more from a load in flight
-    # than it loses by parking its counters, and the scheduler parks a word of a listed item.
+    # Attention's loading warps have few registers. Those that widen an e4m3 cache gain more from a load in flight
+    # than they lose by parking counters, and the scheduler parks a word of a listed item.
     for name, code in family(chip, "attention_kernel"):
         if "e4m3" in name and "Li256E" in name:  # its math warps park a few addresses and scales too
             assert spilling.pop(name, 0) <= 48, name
