@@ -72,5 +72,15 @@ def test_a_ring_is_deepened_only_if_it_helps_and_all_ctas_still_fit():
     assert deepened(half, 8, square._replace(n=6144), 132) == half
 
 
+@pytest.mark.parametrize(
+    ("m", "n", "k", "half_sm"),
+    [(56, 8192, 3072, False), (56, 12288, 2048, False), (80, 8192, 2048, False), (32, 8192, 3072, True)],
+)
+def test_only_narrow_tiles_walk_a_large_weight_on_half_of_an_sm(m, n, k, half_sm):
+    config = best(m, n, k)
+    most = max_stages(config.rows, config.tokens, Operands(Kind.SIXTEEN_BITS, n, k), 1, half_sm=True)
+    assert (config.splits == 1 and config.stages <= most) == half_sm
+
+
 def test_rows_that_straddle_lines_are_loaded_once_for_several_ctas():
     assert best(391, 1152, 4304).multicast != NOTHING

@@ -13,6 +13,9 @@ namespace {
 constexpr double kGpcSms = 16;
 // Only a short kernel can afford two of its CTAs on one SM.
 constexpr int64_t kMostWeightBytesOnHalfSm = 64 << 20;
+// Past both of these, 16-bit tiles that walk all of K take up to 39% longer on half of an SM, which the fit misses.
+constexpr int kMostUnsplitTokensOnHalfSm = 32;
+constexpr int64_t kMostUnsplitWeightBytesOnHalfSm = 8 << 20;
 
 // The slowest of several limits decides, but a near second adds a little.
 double soft_max(std::initializer_list<double> limits, double sharpness) {
@@ -76,6 +79,13 @@ bool takes_half_sm(const Config& config, const Operands& operands) {
   return config.stages <= max_stages(config.tile, operands, config.splits, true);
 }
 
+bool is_light_enough_for_half_sm(const Config& config, const Operands& operands) {
+  const bool heavy =
+      operands.kind == Operands::kSixteenBits && config.splits == 1 && config.tile.tokens > kMostUnsplitTokensOnHalfSm;
+  const double bytes = operands.weight_share() * operands.n * operands.row_bytes();
+  return bytes <= (heavy ? kMostUnsplitWeightBytesOnHalfSm : kMostWeightBytesOnHalfSm);
+}
+
 bool is_worth_trying(const Config& config, bool half_sm, const Sizes& sizes) {
   const auto& [operands, m, sms] = sizes;
   const auto [rows, tokens] = config.tile;
@@ -83,7 +93,7 @@ bool is_worth_trying(const Config& config, bool half_sm, const Sizes& sizes) {
   const bool doubles_up = half_sm && ring_holds_all(config, operands);
   const int64_t ctas = int64_t{ceil_div(operands.n, rows)} * ceil_div(m, tokens) * config.splits;
   if ((config.splits > 1 || half_sm) && ctas > sms * (1 + doubles_up)) return false;
-  if (half_sm && operands.weight_share() * operands.n * operands.row_bytes() > kMostWeightBytesOnHalfSm) return false;
+  if (half_sm && !is_light_enough_for_half_sm(config, operands)) return false;
   if ((config.weight_sharers() > 1 && m <= tokens) || (config.multicast && tokens < 48)) return false;
   if (config.splits == kWideCluster && (sms < kSmsForWideCluster || operands.slabs() < 4 * kWideCluster)) return false;
   return config.stages >= 4 && !config_problem(config, operands);
