@@ -133,9 +133,6 @@ _CASES = {
     ),
     "draft-model": Case(write_draft_model, scenarios=(scenarios.drafted_decode,), takes=(*_FUSED, "attention x4")),
     "eagle3": Case(write_eagle3, scenarios=(scenarios.drafted_decode,), takes=(*_FUSED, "attention x9")),
-    "vision": Case(
-        write_vision_language, scenarios=(scenarios.with_an_image,), leaves=("vision attention x2",), all_ours=False
-    ),
     "lora": Case(lambda folder, device: write_adapter(folder), takes=(*_UNFUSED, "RoPE+KV write")),
     **{f"fp8-{form}": _fp8(partial(write_fp8, form, None)) for form in ("tensors", "static", "channels")},
     "fp8-blocks": _fp8(partial(write_fp8, "blocks", "qwen3")),  # SmolLM2's sizes are not multiples of 128.
@@ -227,7 +224,12 @@ _CASES |= {
         all_ours=False,
     ),
     "gemma3-text-only": Case(write_gemma3_with_tower, {"language_model_only": True}, scenarios=_SHORT),
-    "vision-tower": _CASES["vision"]._replace(takes=(*_FUSED, "vision attention x2"), leaves=()),
+    "vision-tower": Case(
+        write_vision_language,
+        scenarios=(scenarios.with_an_image,),
+        takes=(*_FUSED, "vision attention x2"),
+        all_ours=False,
+    ),
     **{name: Case(partial(write_encoder, name), **_ENCODER) for name in ("bert", "modernbert")},
     "gemma3-fp8-cache": Case(_random("gemma3"), _FP8_CACHE, fp8=True, factor=2.0),
     "qwen3.5-fp8-cache": _CASES["qwen3.5"]._replace(arguments=_CASES["qwen3.5"].arguments | _FP8_CACHE, fp8=True),
