@@ -35,6 +35,19 @@ def load_rounded(location, device, fp8):
     return model
 
 
+def load_jittered(location, device):
+    """The model in fp32, with each product off by up to bf16's rounding, and differently in every pass."""
+    model, generator = load_reference(location, device), torch.Generator(device).manual_seed(0)
+
+    def jitter(layer, inputs, output):
+        return output * torch.empty_like(output).uniform_(1 - 2**-8, 1 + 2**-8, generator=generator)
+
+    for layer in model.modules():
+        if type(layer) is torch.nn.Linear:
+            layer.register_forward_hook(jitter)
+    return model
+
+
 def _logprobs(model, tokens):
     ids, image = torch.tensor([tokens], device=model.device), {}
     if hasattr(model.config, "vision_config") and model.config.image_token_id in tokens:

@@ -10,6 +10,9 @@ from http.client import HTTPConnection
 
 from chat_server import CAPITALS, HOST, ask_capital, fetch
 from environment import SMOLLM2
+from fp32_reference import load_jittered, load_reference, position_errors
+
+from fastbackend.compare.accuracy import Scored
 
 SILENCE_SECONDS = 90  # a stream that says nothing for this long has hung
 LONGEST_PROMPT, LONGEST_ANSWER = 3000, 600
@@ -17,6 +20,8 @@ TOKENS = range(100, 8000)
 SYSTEM_PROMPT = random.Random(0).choices(TOKENS, k=2100)
 # In log-probability. Rounding and a close choice of experts move a token by a small part of this.
 CLEAR_LEAD = 1.0
+REPEATED_TOKENS = 24
+JITTERED_PASSES = 4
 
 
 def random_prompt(rng, sharing):
@@ -63,23 +68,42 @@ def ask(port, country):
 
 def _greedy(port, prompt):
     """Each token of the answer, with the log-probabilities of the 20 likeliest in its place."""
-    body = {"model": SMOLLM2, "prompt": prompt, "max_tokens": 24, "ignore_eos": True, "temperature": 0}
+    body = {"model": SMOLLM2, "prompt": prompt, "max_tokens": REPEATED_TOKENS, "ignore_eos": True, "temperature": 0}
     body |= {"logprobs": 20, "return_tokens_as_token_ids": True}
     logprobs = json.loads(fetch(port, "POST", "/v1/completions", body))["choices"][0]["logprobs"]
-    return list(zip(logprobs["tokens"], logprobs["top_logprobs"], strict=True))
+    rows = zip(logprobs["tokens"], logprobs["top_logprobs"], strict=True)
+    return [(_id(token), {_id(other): value for other, value in listed.items()}) for token, listed in rows]
 
 
-def quiet_answers(port):
-    """Prompts, and what an idle server makes of each."""
-    rng = random.Random(1)
+def _id(token):
+    return int(token.removeprefix("token_id:"))
+
+
+def steady_part(prompt, answer, reference, jittered):
+    """The answer up to the first place where rounding alone moves the reference by half of a clear lead.
+
+    After random tokens a trained model can stand between two quite different predictions.
+    """
+    logprobs = {place: listed for place, (_, listed) in enumerate(answer, len(prompt))}
+    request = Scored([*prompt, *(token for token, _ in answer)], len(prompt), 0, logprobs)
+    moved = sum(position_errors(reference, [request], jittered) > CLEAR_LEAD / 2 for _ in range(JITTERED_PASSES))
+    return answer[: int((moved.cumsum(0) == 0).sum())]
+
+
+def quiet_answers(port, location, device):
+    """Prompts, and the steady part of what an idle server makes of each. The reference is at `location`."""
+    rng, models = random.Random(1), (load_reference(location, device), load_jittered(location, device))
     prompts = [random_prompt(rng, sharing) for sharing in (False, True) * 8]
-    return [(prompt, _greedy(port, prompt)) for prompt in prompts]
+    quiet = [(prompt, steady_part(prompt, _greedy(port, prompt), *models)) for prompt in prompts]
+    lengths = [len(answer) for _, answer in quiet]
+    assert sum(lengths) > len(quiet) * REPEATED_TOKENS / 2, f"too few tokens are steady to be compared: {lengths}"
+    return quiet
 
 
 def repeat(port, prompt, quiet):
     """Until the answers part, as they may at a near tie, a token with a clear lead must stay among the likeliest."""
     outcome = "repeated with no clear token"
-    for place, ((token, before), (chosen, now)) in enumerate(zip(quiet, _greedy(port, prompt), strict=True)):
+    for place, ((token, before), (chosen, now)) in enumerate(zip(quiet, _greedy(port, prompt), strict=False)):
         if before[token] - min(before.values()) >= CLEAR_LEAD:
             assert token in now, f"token {place} after {len(prompt)} was {before} when idle, and is now {now}"
             outcome = "repeated"

@@ -81,10 +81,9 @@ def cache_gib(arguments):
     return CACHE_TOKENS * token_bytes / 2**30
 
 
-def server_arguments(case, folder, device):
-    arguments = case.write(folder / "model", device)[0] | case.arguments
+def server_arguments(arguments, folder):
     if arguments.pop("skip_tokenizer_init", False):
-        write_tokenizer(resolve_model(arguments["model"]), folder / "model")
+        write_tokenizer(resolve_model(arguments["model"]), folder)
     arguments |= {"served_model_name": SMOLLM2, "max_model_len": 4096, "max_num_batched_tokens": 1024}
     arguments |= {"max_num_seqs": CLIENTS, "worker_extension_cls": f"{Path(__file__).stem}.{SoakProbe.__name__}"}
     return arguments | fixed_cache_arguments(cache_gib(arguments))
@@ -96,13 +95,15 @@ def test_soak(request, output, tmp_path, name):
     if not any(Path(__file__).name in argument for argument in request.config.args):
         pytest.skip("takes five minutes: name e2e/test_soak.py to run it")
     case, outcomes, memory = CASES[name], Counter(), []
-    arguments = server_arguments(case, tmp_path, "cuda")
+    written, reference = case.write(tmp_path / "model", "cuda")
+    arguments = server_arguments(written | case.arguments, tmp_path / "model")
     variables = case.variables | {"VLLM_SERVER_DEV_MODE": "1"} | this_folder_on_the_path()  # for /collective_rpc
     command = [*VLLM, "serve", arguments.pop("model")]
     with serving(command, arguments, variables, output / f"soak.{name}.log") as (server, port):
         [taken] = re.findall(r"fastbackend took: (.*)\. Left to stock", server.log.read_text(errors="replace"))
         assert [kind for kind in case.takes if kind not in taken] == []
-        run_client = partial(client, port, quiet=quiet_answers(port), knows_capitals=name in KNOWS_CAPITALS)
+        quiet = quiet_answers(port, reference, "cuda")
+        run_client = partial(client, port, quiet=quiet, knows_capitals=name in KNOWS_CAPITALS)
         launches_at_start = Counter(probe(port, "probe_launches"))
         for number in range(ROUNDS):
             outcomes += run_round(server, number, run_client)
