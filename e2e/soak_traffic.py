@@ -18,7 +18,7 @@ SILENCE_SECONDS = 90  # a stream that says nothing for this long has hung
 LONGEST_PROMPT, LONGEST_ANSWER = 3000, 600
 TOKENS = range(100, 8000)
 SYSTEM_PROMPT = random.Random(0).choices(TOKENS, k=2100)
-# In log-probability. Rounding and a close choice of experts move a token by a small part of this.
+# In log-probability. In an answer's steady part, rounding moves a token by a small part of this.
 CLEAR_LEAD = 1.0
 REPEATED_TOKENS = 24
 JITTERED_PASSES = 4
@@ -71,6 +71,7 @@ def _greedy(port, prompt):
     body = {"model": SMOLLM2, "prompt": prompt, "max_tokens": REPEATED_TOKENS, "ignore_eos": True, "temperature": 0}
     body |= {"logprobs": 20, "return_tokens_as_token_ids": True}
     logprobs = json.loads(fetch(port, "POST", "/v1/completions", body))["choices"][0]["logprobs"]
+    assert len(logprobs["tokens"]) == REPEATED_TOKENS, f"the answer after {len(prompt)} was {logprobs['tokens']}"
     rows = zip(logprobs["tokens"], logprobs["top_logprobs"], strict=True)
     return [(_id(token), {_id(other): value for other, value in listed.items()}) for token, listed in rows]
 
