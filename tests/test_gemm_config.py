@@ -12,13 +12,14 @@ from fastbackend.ops.gemm_config import (
     candidates,
     deepened,
     for_output_blocks,
+    likeliest,
     max_stages,
     problem,
 )
 
 
 def best(m, n, k, kind=Kind.SIXTEEN_BITS):
-    return candidates(m, Operands(kind, n, k), 132)[0]
+    return likeliest(m, Operands(kind, n, k), 132)
 
 
 @pytest.mark.parametrize("invariant", [False, True])
@@ -28,7 +29,9 @@ def test_any_shape_gets_configs_that_the_library_runs(kind, invariant):
     for _ in range(30):
         m, n, k = (round(2 ** rng.uniform(0, 17)) for _ in range(3))
         operands = Operands(kind, n * rng.choice([1, 64]), 16 * k, invariant)
-        configs = candidates(m, operands, rng.choice([16, 114, 132]))
+        sm_count = rng.choice([16, 114, 132])
+        configs = candidates(m, operands, sm_count)
+        assert likeliest(m, operands, sm_count) == configs[0]
         assert {problem(config, operands) for config in configs} == {None}
         assert not invariant or {config.splits for config in configs} == {1}
 

@@ -72,6 +72,10 @@ Fields ranked_configs(int64_t m, Fields operands, int sms) {
   return fields_of(gemm::ranked_configs({operands_of(operands.data()), limited(m), sms}));
 }
 
+Fields likeliest_config(int64_t m, Fields operands, int sms) {
+  return fields_of({gemm::likeliest_config({operands_of(operands.data()), limited(m), sms})});
+}
+
 Fields config_for_output_blocks(int64_t m, Fields operands, int sms) {
   const auto config = gemm::config_for_output_blocks({operands_of(operands.data()), limited(m), sms});
   return config ? fields_of({*config}) : Fields{};
@@ -106,6 +110,7 @@ TVM_FFI_DLL_EXPORT_TYPED_FUNC(gemm_format_sizes, format_sizes);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(gemm_config_problem, config_problem);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(gemm_holds_output_blocks, holds_output_blocks);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(gemm_ranked_configs, ranked_configs);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(gemm_likeliest_config, likeliest_config);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(gemm_config_for_output_blocks, config_for_output_blocks);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(gemm_deepened_stages, deepened_stages);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(gemm_max_stages, max_stages);

@@ -78,6 +78,9 @@ double estimate(const CostModel& model, const Config& config, const Sizes& sizes
 // The configs worth trying, the likeliest first.
 std::vector<Config> ranked_configs(const Sizes& sizes);
 
+// The first of those. A server waits for this at each new size.
+Config likeliest_config(const Sizes& sizes);
+
 // The likeliest that fills `OutputBlocks`, unless another config and then a launch of `quantize` would be sooner.
 std::optional<Config> config_for_output_blocks(const Sizes& sizes);
 

@@ -13,11 +13,7 @@ _ANY_CONFIG = GemmConfig(128, 64, 1, NOTHING, 4)
 _FORMAT_NAMES = {kind: name for name, kind in FORMATS.items()}
 
 
-@cache
-def _likeliest(m: int, operands: Operands, sm_count: int) -> GemmConfig:
-    return next(gemm_config.ranked(m, operands, sm_count))
-
-
+_likeliest = cache(gemm_config.likeliest)
 _likeliest_for_blocks = cache(gemm_config.for_output_blocks)
 
 

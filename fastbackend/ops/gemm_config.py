@@ -81,6 +81,11 @@ def ranked(m: int, operands: Operands, sm_count: int) -> Iterator[GemmConfig]:
     return (GemmConfig(*fields[start : start + width]) for start in range(0, len(fields), width))
 
 
+def likeliest(m: int, operands: Operands, sm_count: int) -> GemmConfig:
+    """The first of `ranked`, which is quicker to find."""
+    return GemmConfig(*entry_point("gemm_likeliest_config")(m, operands, sm_count))
+
+
 def candidates(m: int, operands: Operands, sm_count: int) -> list[GemmConfig]:
     return list(dict.fromkeys(ranked(m, operands, sm_count)))
 
