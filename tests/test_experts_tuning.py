@@ -61,6 +61,27 @@ def test_the_op_takes_the_config_for_the_pairs_that_reach_its_experts(table, mon
     assert type(config(8).up_half_sm) is bool
 
 
+@pytest.mark.parametrize(
+    ("tokens", "inner", "count", "all_experts", "unsorted"),
+    [
+        (1, 768, 128, 128, True),
+        (1, 768, 16, 128, True),
+        (2, 64, 256, 256, True),  # 15 us on an H200, and 41 with the sort
+        (8, 64, 256, 256, True),
+        (16, 64, 256, 256, False),
+        (2, 64, 32, 256, False),
+        (4, 768, 128, 128, False),  # 60 us, and 58 with the sort
+    ],
+)
+def test_few_tokens_of_small_experts_skip_the_sort(table, monkeypatch, tokens, inner, count, all_experts, unsorted):
+    gpu = SimpleNamespace(name=GPU, multi_processor_count=132)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: gpu)
+    merge_table(table, GPU, {})
+    layer = Kind.LOSSLESS, 0, Kind.LOSSLESS, 0, count, inner
+    _, config = _plan.__wrapped__(torch.Size((tokens, 8)), 2048, all_experts, layer, None, None, 0)
+    assert (config.tokens == experts_config.UNSORTED) == unsorted
+
+
 def test_a_config_that_the_second_weight_cannot_run_is_passed_over(table):
     wide = experts_config.choose(8, 8, UP, DOWN, 132, experts_config.widths(UP, DOWN)[-1])
     merge_table(table, GPU, {KEY: [Range(1, 8, wide)]})
@@ -102,7 +123,7 @@ def test_a_damaged_entry_is_named(table, damage, message):
 @pytest.mark.usefixtures("cpu_commands")
 @pytest.mark.parametrize("fault", [None, "bits", "launch"])
 def test_tune_finds_the_width_and_both_launches_and_drops_what_fails(table, request, monkeypatch, tmp_path, fault):
-    clock, untuned = request.getfixturevalue("clock"), experts_config.choose(16, 8, UP, DOWN, 132)  # noqa: F811
+    clock, untuned = request.getfixturevalue("clock"), experts_config.choose(16, 8, UP, DOWN, 132, 8)  # noqa: F811
     width = next(width for width in experts_config.widths(UP, DOWN) if width > untuned.tokens)
     start = experts_config.choose(16, 8, UP, DOWN, 132, width)
     up = next(launch for launch in experts_config.launches(UP, width, 132) if launch != start[1:4])

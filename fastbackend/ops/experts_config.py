@@ -15,6 +15,10 @@ _LONG_K = 4096
 _MOST_CTAS = 4096
 # A tile of this width holds one pair. It needs no sort, but an expert is read once for each of its tokens.
 UNSORTED = 8
+# Within these, reading some experts again takes less time than the sort and the wider tile.
+_MOST_UNSORTED_PAIRS, _MOST_BYTES_READ_AGAIN = 64, 5e6
+_WEIGHT_BYTES = {Kind.SIXTEEN_BITS: 2, Kind.LOSSLESS: 1.5, Kind.E4M3_BLOCKS: 1, Kind.E4M3_TOKEN_BLOCKS: 1}
+_FOUR_BITS = 0.5
 
 
 class Tile(NamedTuple):
@@ -88,15 +92,24 @@ def _width(load: float, up: Operands, down: Operands) -> int:
     return next((width for width in known if width >= room and width != UNSORTED), known[-1])
 
 
-def choose(
-    pairs: int, experts: int, up: Operands, down: Operands, sm_count: int, tokens: int | None = None, lone: bool = False
-) -> ExpertsConfig:
-    """For `pairs` of a token and an expert, which on average `experts` divide among them. `tokens` fixes the width.
+def _reached(pairs: int, experts: int) -> float:
+    return experts * (1 - (1 - 1 / experts) ** pairs)
 
-    `lone` says that all pairs are one token's.
-    """
+
+def skips_sort(tokens: int, k: int, experts: int, all_experts: int, up: Operands, down: Operands) -> bool:
+    """Whether each pair should be a tile of its own. Other ranks' pairs would leave gaps among those tiles."""
+    pairs = tokens * k
+    expert_bytes = sum(_WEIGHT_BYTES.get(kind, _FOUR_BITS) * rows * columns for kind, rows, columns, _ in (up, down))
+    cheap = (pairs - _reached(pairs, experts)) * expert_bytes <= _MOST_BYTES_READ_AGAIN
+    return tokens == 1 or (experts == all_experts and pairs <= _MOST_UNSORTED_PAIRS and cheap)
+
+
+def choose(
+    pairs: int, experts: int, up: Operands, down: Operands, sm_count: int, tokens: int | None = None
+) -> ExpertsConfig:
+    """For `pairs` of a token and an expert, which on average `experts` divide among them. `tokens` fixes the width."""
     load = pairs / experts
-    tokens = tokens or (UNSORTED if lone else _width(load, up, down))
-    token_tiles = max(experts * (1 - (1 - 1 / experts) ** pairs), pairs / tokens)
+    tokens = tokens or _width(load, up, down)
+    token_tiles = max(_reached(pairs, experts), pairs / tokens)
     both = (_launch(operands, tokens, load, token_tiles, sm_count) for operands in (up, down))
     return ExpertsConfig(tokens, *next(both), *next(both))

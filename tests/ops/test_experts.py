@@ -91,7 +91,7 @@ def test_more_ctas_than_the_gpu_runs_at_once(form):
 
 @pytest.mark.gpu
 @each_family
-@pytest.mark.parametrize("tokens", [1, 4, 600])
+@pytest.mark.parametrize("tokens", [1, 4, 32, 600])
 def test_a_graph_replays_any_routing(form, tokens):
     layer = Mixture("cuda", form)
     x, weights, ids = layer.inputs(tokens)
@@ -104,7 +104,7 @@ def test_a_graph_replays_any_routing(form, tokens):
 
 @pytest.mark.gpu
 @each_family
-@pytest.mark.parametrize("tokens", [1, 4, 600])
+@pytest.mark.parametrize("tokens", [1, 4, 32, 600])
 def test_a_chain_of_layers_gives_the_same_bits_every_time(form, tokens, monkeypatch):
     monkeypatch.undo()  # poisoning would put a kernel between the layers
     layer = Mixture("cuda", form, activation="swigluoai")
