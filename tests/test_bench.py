@@ -143,6 +143,13 @@ def test_the_check_allows_zero_only_for_what_underflows(dtype, lost, held):
     assert "128 of 128" in mismatch(zeros, torch.full((2, 64), held))
 
 
+def test_the_check_allows_a_negligible_error_only_if_asked():
+    zeros = torch.zeros(2, 64, dtype=torch.bfloat16)
+    assert "128 of 128" in mismatch(zeros, torch.full((2, 64), -1.39e-35))
+    assert mismatch(zeros, torch.full((2, 64), -1.39e-35), negligible=2**-30) is None
+    assert "128 of 128" in mismatch(zeros, torch.full((2, 64), 1e-8), negligible=2**-30)
+
+
 @pytest.mark.parametrize("size", [1e-30, 1, 1e30])
 def test_the_check_is_as_strict_at_any_size(size):
     expected = torch.tensor([[size, -size, size, 0]])

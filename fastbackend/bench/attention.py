@@ -94,7 +94,7 @@ def ours(batch: Batch) -> Contender:
             plan=plan, out=out, max_query_len=longest, softcap=case.softcap, window=pattern.window, sinks=batch.sinks,
         )  # fmt: skip
 
-    return Contender(call, gpu_plan=lambda _: make_plan(out=plan), tolerance=case.tolerance)
+    return Contender(call, lambda _: make_plan(out=plan), tolerance=case.tolerance, negligible=case.negligible)
 
 
 def _our_encoder(batch: Batch, out: Tensor) -> Contender:
@@ -108,7 +108,7 @@ def _our_encoder(batch: Batch, out: Tensor) -> Contender:
     def call(index: int) -> Tensor:
         return varlen_attention(batch.q, *inputs[index], plan, softcap=case.softcap, sinks=batch.sinks, out=out)
 
-    return Contender(call, gpu_plan=lambda _: make_plan())
+    return Contender(call, gpu_plan=lambda _: make_plan(), negligible=case.negligible)
 
 
 def bench_batch(batch: Batch, peers: Iterable[str], effort: Effort = THOROUGH) -> Result:

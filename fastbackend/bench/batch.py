@@ -119,6 +119,11 @@ class AttentionCase(NamedTuple):
         """Tensor cores keep about 14 bits of a sum of e4m3 products, so a logit's error grows with its size."""
         return TOLERANCE + self.fp8 * self.q_scale * self.head_size / 2**15
 
+    @property
+    def negligible(self) -> float:
+        """In bf16 our kernel may drop keys that each weigh under 2^-34 of a sink. Values are at most a few units."""
+        return 2**-30 * self.sinks
+
     def _bounds(self) -> Iterator[tuple[int, int, Tensor, Tensor]]:
         """For each size of request: how many there are, their keys, and `Pattern.bounds`."""
         for (new, total), count in Counter(zip(self.queries, self.keys, strict=True)).items():

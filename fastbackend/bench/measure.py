@@ -22,6 +22,7 @@ class Contender(NamedTuple):
     tolerance: float = TOLERANCE
     expected: Callable[[], Tensor] | None = None  # if it is a yardstick that computes something else
     afresh: Callable[[], Tensor] | None = None  # if its calls change their inputs: the output of one on new inputs
+    negligible: float = 0  # an error that is allowed however small the output
 
 
 class Inputs(Protocol):
@@ -63,10 +64,10 @@ def _root_mean_square(rows: Tensor) -> Tensor:
     return largest * (rows / largest).square_().mean(-1, keepdim=True).sqrt()
 
 
-def mismatch(output: Tensor, expected: Tensor, tolerance: float = TOLERANCE) -> str | None:
+def mismatch(output: Tensor, expected: Tensor, tolerance: float = TOLERANCE, negligible: float = 0) -> str | None:
     """How `output` is wrong, or None. Each element's allowance grows with its size and its row's root mean square."""
     limits = torch.finfo(output.dtype)
-    underflow = max(limits.tiny * limits.eps, _FLUSHED)
+    underflow = max(limits.tiny * limits.eps, _FLUSHED, negligible)
     allowance = tolerance * (expected.abs() + _root_mean_square(expected)) + underflow
     output = output.reshape(expected.shape)
     right = (output - expected).abs() <= allowance
@@ -110,7 +111,8 @@ def measure(
         measurement = measurements[name]
         right = contender.expected() if contender.expected else expected
         output = contender.afresh() if contender.afresh else graphs[name].output
-        measurement.us, measurement.error = times[name], mismatch(output, right, contender.tolerance)
+        measurement.us = times[name]
+        measurement.error = mismatch(output, right, contender.tolerance, contender.negligible)
         if effort.overheads:
             measurement.host_us = timing.host_time(contender.call, inputs.count)
             if contender.host_plan:
