@@ -103,6 +103,7 @@ def test_soak(request, output, tmp_path, name):
         [taken] = re.findall(r"fastbackend took: (.*)\. Left to stock", server.log.read_text(errors="replace"))
         assert [kind for kind in case.takes if kind not in taken] == []
         quiet = quiet_answers(port, reference, "cuda")
+        torch.cuda.empty_cache()  # The reference's passes took gigabytes, which other soaks may need.
         run_client = partial(client, port, quiet=quiet, knows_capitals=name in KNOWS_CAPITALS)
         launches_at_start = Counter(probe(port, "probe_launches"))
         for number in range(ROUNDS):

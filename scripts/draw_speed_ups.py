@@ -21,9 +21,9 @@ def main() -> None:
     models = header[2:]
     width = 0.86 / len(models)
     for index, model in enumerate(models):
-        bars = {at: float(cell) for at, row in enumerate(rows) if (cell := row[2 + index])[0].isdigit()}
-        places = [at + (index - (len(models) - 1) / 2) * width for at in bars]
-        axes.bar_label(axes.bar(places, list(bars.values()), width, label=model), fmt="%.2f", fontsize=7)
+        speed_ups = [float(row[2 + index]) for row in rows]
+        places = [at + (index - (len(models) - 1) / 2) * width for at in range(len(rows))]
+        axes.bar_label(axes.bar(places, speed_ups, width, label=model), fmt="%.2f", fontsize=7)
     axes.axhline(1, color="#444444", linewidth=0.8, linestyle="--")
     axes.set_xticks(range(len(rows)), [row[0] for row in rows])
     axes.set_ylabel("Throughput relative to stock vLLM")

@@ -123,7 +123,8 @@ def test_a_damaged_entry_is_named(table, damage, message):
 @pytest.mark.usefixtures("cpu_commands")
 @pytest.mark.parametrize("fault", [None, "bits", "launch"])
 def test_tune_finds_the_width_and_both_launches_and_drops_what_fails(table, request, monkeypatch, tmp_path, fault):
-    clock, untuned = request.getfixturevalue("clock"), experts_config.choose(16, 8, UP, DOWN, 132, 8)  # noqa: F811
+    clock = request.getfixturevalue("clock")  # noqa: F811
+    untuned = experts_config.choose(16, 8, UP, DOWN, 132, unsorted=True)
     width = next(width for width in experts_config.widths(UP, DOWN) if width > untuned.tokens)
     start = experts_config.choose(16, 8, UP, DOWN, 132, width)
     up = next(launch for launch in experts_config.launches(UP, width, 132) if launch != start[1:4])

@@ -8,7 +8,7 @@ import torch
 from torch import Size, Tensor
 
 from fastbackend.ops import reference
-from fastbackend.ops.experts_config import UNSORTED, ExpertsConfig, choose, skips_sort
+from fastbackend.ops.experts_config import ExpertsConfig, choose, skips_sort
 from fastbackend.ops.gemm_config import Kind, Operands
 from fastbackend.ops.library import define_op, entry_point, launch
 from fastbackend.ops.packed.layout import Layout
@@ -42,9 +42,9 @@ def _plan(
     up, down = operands_of(w13_kind, 2 * inner, hidden, w13_scale), operands_of(w2_kind, hidden, inner, w2_scale)
     pairs = max(1, ids_shape.numel() * count // all_experts)
     gpu = torch.cuda.get_device_properties(device)
-    width = UNSORTED if skips_sort(ids_shape[0], ids_shape[1], count, all_experts, up, down) else None
+    unsorted = skips_sort(ids_shape[0], ids_shape[1], count, all_experts, up, down)
     config = lookup_experts(gpu.name, pairs, count, up, down) or choose(
-        pairs, count, up, down, gpu.multi_processor_count, width
+        pairs, count, up, down, gpu.multi_processor_count, unsorted=unsorted
     )
     return entry_point("experts_workspace_bytes")(*ids_shape, count, hidden, inner, w13_scale is not None), config
 

@@ -105,11 +105,20 @@ def skips_sort(tokens: int, k: int, experts: int, all_experts: int, up: Operands
 
 
 def choose(
-    pairs: int, experts: int, up: Operands, down: Operands, sm_count: int, tokens: int | None = None
+    pairs: int,
+    experts: int,
+    up: Operands,
+    down: Operands,
+    sm_count: int,
+    tokens: int | None = None,
+    unsorted: bool = False,
 ) -> ExpertsConfig:
-    """For `pairs` of a token and an expert, which on average `experts` divide among them. `tokens` fixes the width."""
+    """For `pairs` of a token and an expert, which on average `experts` divide among them. `tokens` fixes the width.
+
+    `unsorted` is what `skips_sort` says.
+    """
     load = pairs / experts
-    tokens = tokens or _width(load, up, down)
+    tokens = tokens or (UNSORTED if unsorted else _width(load, up, down))
     token_tiles = max(_reached(pairs, experts), pairs / tokens)
     both = (_launch(operands, tokens, load, token_tiles, sm_count) for operands in (up, down))
     return ExpertsConfig(tokens, *next(both), *next(both))

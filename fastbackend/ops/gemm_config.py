@@ -1,6 +1,5 @@
 """The ways to run a GEMM, as the library's cost model ranks them."""
 
-from collections.abc import Iterator
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -75,19 +74,15 @@ def max_stages(rows: int, tokens: int, operands: Operands, splits: int, half_sm:
     return stages
 
 
-def ranked(m: int, operands: Operands, sm_count: int) -> Iterator[GemmConfig]:
+def candidates(m: int, operands: Operands, sm_count: int) -> list[GemmConfig]:
     """Configs worth trying for `m` rows of x, the likeliest first."""
     fields, width = entry_point("gemm_ranked_configs")(m, operands, sm_count), len(GemmConfig._fields)
-    return (GemmConfig(*fields[start : start + width]) for start in range(0, len(fields), width))
+    return list(dict.fromkeys(GemmConfig(*fields[start : start + width]) for start in range(0, len(fields), width)))
 
 
 def likeliest(m: int, operands: Operands, sm_count: int) -> GemmConfig:
-    """The first of `ranked`, which is quicker to find."""
+    """The first of `candidates`, which is quicker to find."""
     return GemmConfig(*entry_point("gemm_likeliest_config")(m, operands, sm_count))
-
-
-def candidates(m: int, operands: Operands, sm_count: int) -> list[GemmConfig]:
-    return list(dict.fromkeys(ranked(m, operands, sm_count)))
 
 
 def for_output_blocks(m: int, operands: Operands, sm_count: int) -> GemmConfig | None:

@@ -41,8 +41,8 @@ def tune_experts(
     """
     shape, up, down = inputs.case.shape, _operands(inputs.w13), _operands(inputs.w2)
     tokens = inputs.case.tokens
-    choose = partial(experts_config.choose, tokens * shape.k, shape.experts, up, down, sm_count)
     unsorted = experts_config.skips_sort(tokens, shape.k, shape.experts, shape.experts, up, down)
+    choose = partial(experts_config.choose, tokens * shape.k, shape.experts, up, down, sm_count, unsorted=unsorted)
 
     def call(config: ExpertsConfig, index: int) -> Tensor:
         def layer(logits: Tensor, w13: Tensor | PackedWeight, w2: Tensor | PackedWeight) -> Tensor:
@@ -77,7 +77,7 @@ def tune_experts(
         lambda best, step=step: islice((config for config in step(best) if config != best), most - 1)
         for step in (widths, up_launches, down_launches)
     ]
-    return descend(choose(experts_config.UNSORTED if unsorted else None), steps, call, inputs.count, check)
+    return descend(choose(), steps, call, inputs.count, check)
 
 
 def pair_ranges(winners: Mapping[int, ExpertsConfig], k: int) -> list[Range]:
